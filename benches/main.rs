@@ -1,0 +1,87 @@
+//! The benchmark suite: `cargo bench`, or `cargo bench -- NAME…` for some of it.
+//!
+//! If `HEDDLE_PEERS` names a program that takes `run PEER WORKLOAD` and prints a line of JSON, the
+//! peers are measured in turn with Heddle. `docs/performance.md` describes the method.
+
+mod live;
+mod placement;
+
+use std::process::Command;
+
+use anyhow::Result;
+
+const REPEATS: usize = 3;
+
+struct Benchmark {
+    name: &'static str,
+    unit: &'static str,
+    measure: fn() -> Result<f64>,
+    /// A peer, its workload, and the field of its answer to compare with.
+    peers: &'static [(&'static str, &'static str, &'static str)],
+}
+
+const ARRAY: &[(&str, &str, &str)] =
+    &[("hyperqueue", "array", "tasks_per_s"), ("floor", "array", "tasks_per_s")];
+const LATENCY: &[(&str, &str, &str)] =
+    &[("hyperqueue", "latency", "median_ms"), ("floor", "latency", "median_ms")];
+
+const BENCHMARKS: &[Benchmark] = &[
+    Benchmark { name: "array", unit: "tasks/s", measure: || live::array("none"), peers: ARRAY },
+    Benchmark { name: "kept-output", unit: "tasks/s", measure: || live::array(""), peers: &[] },
+    Benchmark {
+        name: "jobs",
+        unit: "jobs/s",
+        measure: live::jobs,
+        peers: &[("hyperqueue", "jobs", "tasks_per_s")],
+    },
+    Benchmark { name: "latency", unit: "ms", measure: live::latency, peers: LATENCY },
+    Benchmark { name: "run-command", unit: "ms", measure: live::run_command, peers: &[] },
+    Benchmark {
+        name: "submit",
+        unit: "jobs/s",
+        measure: live::submissions,
+        peers: &[("hyperqueue", "submit", "submits_per_s")],
+    },
+    Benchmark {
+        name: "placement-fifo",
+        unit: "µs",
+        measure: || placement::microseconds("fifo"),
+        peers: &[],
+    },
+];
+
+fn peer(program: &str, (name, workload, field): (&str, &str, &str)) -> Option<f64> {
+    let output = Command::new(program).args(["run", name, workload]).output().ok()?;
+    serde_json::from_slice::<serde_json::Value>(&output.stdout).ok()?[field].as_f64()
+}
+
+fn median(mut samples: Vec<f64>) -> Option<f64> {
+    samples.sort_by(f64::total_cmp);
+    samples.get(samples.len() / 2).copied()
+}
+
+fn main() -> Result<()> {
+    let wanted: Vec<_> = std::env::args().skip(1).filter(|arg| !arg.starts_with('-')).collect();
+    let program = std::env::var("HEDDLE_PEERS").ok();
+    for benchmark in
+        BENCHMARKS.iter().filter(|b| wanted.is_empty() || wanted.iter().any(|w| w == b.name))
+    {
+        let (mut own, mut others) = (Vec::new(), vec![Vec::new(); benchmark.peers.len()]);
+        for _ in 0..REPEATS {
+            own.push((benchmark.measure)()?);
+            for (samples, &spec) in others.iter_mut().zip(benchmark.peers) {
+                samples.extend(program.as_ref().and_then(|program| peer(program, spec)));
+            }
+        }
+        let own = median(own).unwrap_or(f64::NAN);
+        print!("{:<20}{own:>10.2} {:<8}", benchmark.name, benchmark.unit);
+        for (samples, (name, ..)) in others.into_iter().zip(benchmark.peers) {
+            match median(samples) {
+                Some(theirs) => print!("  {name} {theirs:.2} (Heddle is {:.2}×)", own / theirs),
+                None => print!("  {name} not measured"),
+            }
+        }
+        println!();
+    }
+    Ok(())
+}

@@ -1,0 +1,114 @@
+//! The core and a sandboxed policy alone, on a large cluster that stays nearly full.
+
+use std::{sync::Arc, time::Instant};
+
+use anyhow::Result;
+use heddle_core::{
+    AttemptId, Cluster, Effect, Exit, JobSpec, NodeSpec, Owner, Report, Resources, StageSpec, units,
+};
+use heddle_sandbox::{Instance, Limits, Sandbox, Settings, Source};
+use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
+
+const NODES: usize = 5_000;
+const WAITING: usize = 100_000;
+const SHAPES: usize = 100;
+const USERS: usize = 200;
+const MEASURED: usize = 100_000;
+const ENDS_PER_ROUND: usize = 16;
+
+fn resources(cpus: u64, gib: u64, gpu_millis: u64) -> Resources {
+    Resources { memory_mib: gib << 10, gpu_millis, ..Resources::cpus(cpus) }
+}
+
+struct Bench {
+    cluster: Box<Cluster>,
+    policy: Instance,
+    random: StdRng,
+    shapes: Vec<Resources>,
+    owners: Vec<Arc<Owner>>,
+    running: Vec<AttemptId>,
+}
+
+impl Bench {
+    fn refill(&mut self) -> Result<()> {
+        while self.cluster.job_count() < WAITING + self.running.len() {
+            let each = self.shapes[self.random.random_range(0..SHAPES)].clone();
+            let time_limit = Some(self.random.random_range(1..=48) * units::HOUR);
+            let stages = vec![StageSpec { each, time_limit, ..StageSpec::default() }];
+            let owner = self.owners[self.random.random_range(0..USERS)].clone();
+            self.cluster.submit(JobSpec { owner, stages, ..JobSpec::default() })?;
+        }
+        Ok(())
+    }
+
+    /// Returns how many tasks started.
+    fn round(&mut self) -> Result<usize> {
+        let before = self.running.len();
+        let events = self.cluster.take_events();
+        self.policy.tell(&self.cluster, &events);
+        self.policy.schedule(&mut self.cluster)?;
+        for effect in self.cluster.take_effects() {
+            if let Effect::Started(attempt) = effect {
+                self.running.push(attempt.id);
+            }
+        }
+        Ok(self.running.len() - before)
+    }
+}
+
+/// The time for each placement, with the submission and the end that go with it.
+pub(crate) fn microseconds(policy: &str) -> Result<f64> {
+    let mut random = StdRng::seed_from_u64(1);
+    let mut cluster = Box::<Cluster>::default();
+    let kinds = [
+        resources(16, 64, 0),
+        resources(32, 256, 0),
+        resources(64, 256, 0),
+        resources(48, 384, 8_000),
+    ];
+    for name in 0..NODES {
+        let capacity = kinds[random.random_range(0..kinds.len())].clone();
+        let node = cluster.describe_node(NodeSpec {
+            name: name.to_string().into(),
+            capacity,
+            ..Default::default()
+        })?;
+        cluster.node_ready(node);
+    }
+    let mut shapes = Vec::new();
+    while shapes.len() < SHAPES {
+        let mut one_of = |amounts: &[u64]| amounts.choose(&mut random).copied().unwrap_or_default();
+        let (cpus, gib_each) = (one_of(&[1, 2, 3, 4, 6, 8, 12, 16]), one_of(&[1, 2, 3, 4, 6, 8]));
+        let shape = resources(
+            cpus,
+            cpus * gib_each,
+            one_of(&[0, 0, 0, 0, 0, 0, 0, 0, 0, 500, 1_000, 2_000]),
+        );
+        if !shapes.contains(&shape) {
+            shapes.push(shape);
+        }
+    }
+    let owners =
+        (0..USERS).map(|user| Owner { user: user.to_string().into(), groups: Vec::new() }.into());
+    let policy = Sandbox::new(Limits::default())?
+        .compile(Source::BuiltIn(policy))?
+        .start(&Settings::new())?;
+    let mut bench =
+        Bench { cluster, policy, random, shapes, owners: owners.collect(), running: Vec::new() };
+    for _ in 0..3 {
+        bench.refill()?;
+        bench.round()?;
+    }
+    let (began, mut placed) = (Instant::now(), 0);
+    while placed < MEASURED {
+        bench.cluster.advance(bench.cluster.now() + 10);
+        for _ in 0..ENDS_PER_ROUND {
+            let ended =
+                bench.running.swap_remove(bench.random.random_range(0..bench.running.len()));
+            bench.cluster.attempt_ended(ended, Report::new(Exit::Code(0)));
+        }
+        bench.refill()?;
+        placed += bench.round()?;
+    }
+    Ok(began.elapsed().as_secs_f64() * 1e6 / placed as f64)
+}

@@ -1,0 +1,95 @@
+//! The agent's folder: `agents/NAME` in Heddle's home.
+
+use std::{
+    fs::{self, File},
+    io,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use heddle_proto::folder::{create_private, lock};
+
+use crate::AgentError;
+
+#[derive(Clone)]
+pub(crate) struct Folder {
+    pub(crate) root: PathBuf,
+    /// Records are not synced, so they are only sure to be complete within one boot.
+    /// This changes whenever they might not be.
+    pub(crate) incarnation: String,
+    _lock: Arc<File>,
+}
+
+pub(crate) fn slots_in(root: &Path) -> PathBuf {
+    root.join("slots")
+}
+
+pub(crate) fn socket_name(slot: u32) -> String {
+    format!("{slot}.sock")
+}
+
+pub(crate) fn record_path(root: &Path, slot: u32) -> PathBuf {
+    slots_in(root).join(format!("{slot}.record"))
+}
+
+/// Spread over subfolders of 4,096 attempts, since a busy node keeps millions.
+pub(crate) fn log_path(root: &Path, attempt: u64) -> PathBuf {
+    root.join(format!("logs/{:x}/{attempt:x}", attempt >> 12))
+}
+
+impl Folder {
+    pub(crate) fn open(home: &Path, name: &str) -> Result<Self, AgentError> {
+        let is_plain = name.chars().all(|c| c.is_alphanumeric() || "._-".contains(c));
+        if !is_plain || name.len() > 200 || name.trim_matches('.').is_empty() {
+            return Err(AgentError::BadName(name.into()));
+        }
+        let root = home.join("agents").join(name);
+        let error = |cause| AgentError::Folder { folder: root.display().to_string(), cause };
+        let root = std::path::absolute(&root).map_err(error)?;
+        let lock = lock(&root, "lock").map_err(error)?;
+        let lock = lock.ok_or_else(|| AgentError::AlreadyRunning(name.into()))?;
+        let incarnation = incarnation(&slots_in(&root)).map_err(error)?;
+        Ok(Self { root, incarnation, _lock: lock.into() })
+    }
+
+    pub(crate) fn error(&self, cause: io::Error) -> AgentError {
+        AgentError::Folder { folder: self.root.display().to_string(), cause }
+    }
+
+    /// Marks an attempt's processes in their environment, to find them if their supervisor dies.
+    pub(crate) fn tag(&self, attempt: u64) -> String {
+        format!("{}/{attempt}", self.incarnation)
+    }
+
+    /// The slots that have a record or a socket.
+    pub(crate) fn slots(&self) -> io::Result<Vec<u32>> {
+        let mut slots = Vec::new();
+        for entry in fs::read_dir(slots_in(&self.root))? {
+            let path = entry?.path();
+            slots.extend(path.file_stem().and_then(|stem| stem.to_str()?.parse::<u32>().ok()));
+        }
+        slots.sort_unstable();
+        slots.dedup();
+        Ok(slots)
+    }
+
+    pub(crate) fn clear_slot(&self, slot: u32) {
+        // Whatever is left behind is reported once more, and the host ignores it.
+        let _ = fs::remove_file(record_path(&self.root, slot));
+        let _ = fs::remove_file(slots_in(&self.root).join(socket_name(slot)));
+    }
+}
+
+/// Kept beside the records, so that losing them loses it too.
+fn incarnation(slots: &Path) -> io::Result<String> {
+    create_private(slots)?;
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+    let path = slots.join("incarnation");
+    let stored = fs::read_to_string(&path).unwrap_or_default();
+    if let Some(id) = stored.strip_prefix(&boot).filter(|id| !id.is_empty()) {
+        return Ok(id.into());
+    }
+    let id = format!("{:032x}", rand::random::<u128>());
+    fs::write(path, boot + &id)?;
+    Ok(id)
+}

@@ -1,0 +1,127 @@
+//! The agent's connection to its host, made again whenever it breaks.
+
+use std::{
+    convert::Infallible,
+    ffi::OsStr,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use heddle_proto::{
+    AgentMessage, Hello, HostMessage, MAX_MESSAGE_BYTES, NodeSpec, OutputPart, PROTOCOL,
+    ReadOutput, agents_client::AgentsClient, socket,
+};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::{ReceiverStream, UnboundedReceiverStream};
+use tonic::{Code, Status, transport::Channel};
+
+use crate::{
+    AgentError,
+    folder::{Folder, log_path},
+    output::Source,
+    slots::Slots,
+};
+
+const RETRY: (Duration, Duration) = (Duration::from_millis(10), Duration::from_millis(500));
+
+pub(crate) struct Link {
+    home: PathBuf,
+    node: NodeSpec,
+    folder: Folder,
+    slots: Slots,
+    epoch: u64,
+    pause: Duration,
+}
+
+impl Link {
+    pub(crate) fn new(home: &Path, node: NodeSpec, folder: Folder, slots: Slots) -> Self {
+        Self { home: home.into(), node, folder, slots, epoch: 0, pause: RETRY.0 }
+    }
+
+    pub(crate) async fn run(mut self) -> Result<Infallible, AgentError> {
+        loop {
+            let Err(status) = self.attach().await;
+            if matches!(status.code(), Code::InvalidArgument | Code::FailedPrecondition) {
+                return Err(AgentError::Refused(status.message().into()));
+            }
+            if self.pause == RETRY.0 {
+                let home = self.home.display();
+                tracing::warn!(
+                    "waiting for the host in {home}; tasks run on: {}",
+                    status.message()
+                );
+            }
+            tokio::time::sleep(self.pause).await;
+            self.pause = (self.pause * 2).min(RETRY.1);
+        }
+    }
+
+    async fn attach(&mut self) -> Result<Infallible, Status> {
+        let channel = socket::dial_host(&self.home).await;
+        let channel = channel.map_err(|_| Status::unavailable("it is not running"))?;
+        let mut client = AgentsClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let (running, ended) = self.slots.inventory();
+        let hello = Hello {
+            protocol: PROTOCOL,
+            node: Some(self.node.clone()),
+            incarnation: self.folder.incarnation.clone(),
+            running,
+        };
+        let (to_host, messages) = mpsc::unbounded_channel();
+        let _ = to_host.send(AgentMessage { hello: Some(hello), ended });
+        let mut from_host =
+            client.attach(UnboundedReceiverStream::new(messages)).await?.into_inner();
+        tracing::info!("node {} has joined the host", self.node.name);
+        self.pause = RETRY.0;
+        loop {
+            tokio::select! {
+                message = from_host.message() => {
+                    let message = message?.ok_or_else(|| Status::unavailable("it hung up"))?;
+                    self.obey(message, &client).await?;
+                }
+                ended = self.slots.ended() => drop(to_host.send(AgentMessage { hello: None, ended })),
+            }
+        }
+    }
+
+    async fn obey(
+        &mut self,
+        message: HostMessage,
+        host: &AgentsClient<Channel>,
+    ) -> Result<(), Status> {
+        if message.epoch < self.epoch {
+            return Err(Status::unavailable("a newer host has replaced it"));
+        }
+        self.epoch = message.epoch;
+        // Forgetting comes first, because it frees the supervisors that the launches reuse.
+        message.forget.into_iter().for_each(|attempt| self.slots.forget(attempt));
+        for launch in message.launch {
+            self.slots.launch(launch).await;
+        }
+        message.stop.into_iter().for_each(|attempt| self.slots.stop(attempt));
+        message.read.into_iter().for_each(|read| self.send_output(read, host.clone()));
+        Ok(())
+    }
+
+    fn send_output(&self, read: ReadOutput, mut host: AgentsClient<Channel>) {
+        let source = match &read.file {
+            Some(path) => Source::Plain(OsStr::from_bytes(path).into()),
+            None => Source::Kept(log_path(&self.folder.root, read.attempt)),
+        };
+        let running = self.slots.watch(read.attempt).filter(|_| read.follow);
+        let (parts, received) = mpsc::channel(2);
+        let produce = async move {
+            let _ = parts.send(OutputPart { request: read.request, ..OutputPart::default() }).await;
+            let error =
+                source.send(read.offset, running, &parts).await.err().map(|e| e.to_string());
+            let _ = parts.send(OutputPart { error, is_last: true, ..OutputPart::default() }).await;
+        };
+        tokio::spawn(async move {
+            let producer = tokio::spawn(produce);
+            // The host ends the call early when its reader goes away.
+            let _ = host.send_output(ReceiverStream::new(received)).await;
+            producer.abort();
+        });
+    }
+}

@@ -1,0 +1,142 @@
+//! The agent's side of one supervisor: starting it, talking to it, and clearing up if it dies.
+
+use std::{fs::File, io, os::fd::OwnedFd, process::Stdio, time::Duration};
+
+use heddle_proto::{SlotRecord, SupervisorOrder, socket, supervisor_order::Order};
+use prost::Message;
+use tokio::{
+    io::AsyncWriteExt,
+    net::{
+        UnixStream,
+        unix::{OwnedReadHalf, OwnedWriteHalf},
+    },
+    process::Command,
+    sync::mpsc,
+};
+use tokio_stream::StreamExt;
+use tokio_util::codec::{FramedRead, LengthDelimitedCodec};
+
+use crate::{
+    SUPERVISE_COMMAND,
+    folder::{Folder, record_path, slots_in, socket_name},
+    processes::kill_orphans,
+    record,
+};
+
+pub(crate) enum News {
+    Ended(SlotRecord),
+    /// The slot's supervisor has exited, and the end of any attempt that it had is reported.
+    Gone(u32),
+}
+
+pub(crate) struct Connection {
+    slot: u32,
+    from: FramedRead<OwnedReadHalf, LengthDelimitedCodec>,
+    to: OwnedWriteHalf,
+    /// The supervisor's process id, which is also its session's.
+    pid: Option<i32>,
+}
+
+impl Connection {
+    pub(crate) async fn open(folder: &Folder, slot: u32) -> io::Result<Self> {
+        let stream: UnixStream =
+            socket::connect(&slots_in(&folder.root), &socket_name(slot)).await?;
+        let (from, to) = stream.into_split();
+        Ok(Self { slot, from: FramedRead::new(from, LengthDelimitedCodec::new()), to, pid: None })
+    }
+
+    /// Connects first, so that orders can queue while the supervisor is still starting.
+    pub(crate) async fn spawn(folder: &Folder, slot: u32) -> io::Result<Self> {
+        let listener = socket::listen(&slots_in(&folder.root), &socket_name(slot))?;
+        let mut connection = Self::open(folder, slot).await?;
+        // This path still works after an upgrade has replaced the program's file.
+        let child = Command::new("/proc/self/exe")
+            .arg0("heddle")
+            .arg(SUPERVISE_COMMAND)
+            .arg(&folder.root)
+            .arg(slot.to_string())
+            .env_clear()
+            .current_dir("/")
+            .stdin(OwnedFd::from(listener))
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()?;
+        connection.pid = child.id().map(|pid| pid as i32);
+        Ok(connection)
+    }
+
+    /// `None` once the supervisor is gone.
+    pub(crate) async fn next_record(&mut self) -> Option<SlotRecord> {
+        SlotRecord::decode(self.from.next().await?.ok()?).ok()
+    }
+
+    /// Passes orders and results on. Dropping the orders' sender retires an idle supervisor.
+    pub(crate) async fn serve(
+        mut self,
+        folder: Folder,
+        mut attempt: Option<u64>,
+        mut orders: mpsc::UnboundedReceiver<Order>,
+        news: mpsc::UnboundedSender<News>,
+    ) {
+        let mut is_retiring = false;
+        loop {
+            tokio::select! {
+                order = orders.recv(), if !is_retiring => {
+                    if let Some(Order::Launch(launch)) = &order {
+                        attempt = Some(launch.attempt);
+                    }
+                    is_retiring = order.is_none();
+                    // A failure to write shows as the end of the stream.
+                    let _ = match order {
+                        None => self.to.shutdown().await,
+                        order => self.to.write_all(&record::frame(&SupervisorOrder { order })).await,
+                    };
+                }
+                record = self.next_record() => match record {
+                    Some(record) if record.ended.is_some() => {
+                        attempt = None;
+                        let _ = news.send(News::Ended(record));
+                    }
+                    Some(_) => {}
+                    None => break,
+                },
+            }
+        }
+        // A launch can still be waiting its turn, and it needs an answer too.
+        orders.close();
+        while let Ok(order) = orders.try_recv() {
+            if let Order::Launch(launch) = order {
+                attempt = Some(launch.attempt);
+            }
+        }
+        if let Some(attempt) = attempt {
+            let found =
+                salvage(&folder, self.slot, self.pid).await.filter(|r| r.attempt == attempt);
+            let cause = || record::not_started(attempt, "its supervisor died first".into());
+            let _ = news.send(News::Ended(found.unwrap_or_else(cause)));
+        }
+        let _ = news.send(News::Gone(self.slot));
+    }
+}
+
+/// What the record of a supervisor that has exited says. If it died with its task unfinished, the
+/// task is killed first, so that its resources are really free when its end is reported.
+pub(crate) async fn salvage(
+    folder: &Folder,
+    slot: u32,
+    session: Option<i32>,
+) -> Option<SlotRecord> {
+    let mut file = File::open(record_path(&folder.root, slot)).ok()?;
+    let found: SlotRecord = record::read_frame(&mut file).ok()?;
+    if found.ended.is_some() {
+        return Some(found);
+    }
+    let tag = folder.tag(found.attempt);
+    let sweep = move || {
+        while kill_orphans(&tag, session) > 0 {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+    };
+    tokio::task::spawn_blocking(sweep).await.ok()?;
+    Some(record::lost(found.attempt, "its supervisor died, or its node restarted"))
+}

@@ -1,0 +1,235 @@
+//! The attempts that this node knows, and the supervisors that run them.
+//!
+//! A slot is reused only after the host has stored its last result, since until then the slot's
+//! record is the only lasting proof that the attempt ran.
+
+use std::{
+    collections::{BTreeMap, HashMap, VecDeque},
+    io,
+    time::Duration,
+};
+
+use heddle_proto::{Empty, Launch, Report, SlotRecord, push_variable, supervisor_order::Order};
+use tokio::{
+    sync::{mpsc, watch},
+    time::{Instant, sleep_until, timeout},
+};
+
+use crate::{
+    folder::Folder,
+    machine::millis_since_boot,
+    processes::TAG,
+    record,
+    slot::{Connection, News, salvage},
+};
+
+const IDLE_LIFE: Duration = Duration::from_secs(60);
+const GREETING_PATIENCE: Duration = Duration::from_secs(30);
+
+enum Supervisor {
+    Serving(mpsc::UnboundedSender<Order>),
+    Retiring,
+    /// It has exited, but its record is still needed.
+    Gone,
+}
+
+enum State {
+    /// Followers of its output learn of its end when this is dropped.
+    Running(watch::Sender<()>),
+    Ended(SlotRecord),
+}
+
+struct Known {
+    slot: Option<u32>,
+    state: State,
+}
+
+pub(crate) struct Slots {
+    folder: Folder,
+    supervisors: BTreeMap<u32, Supervisor>,
+    /// Longest idle first.
+    idle: VecDeque<(u32, Instant)>,
+    attempts: HashMap<u64, Known>,
+    news: (mpsc::UnboundedSender<News>, mpsc::UnboundedReceiver<News>),
+}
+
+impl Slots {
+    /// Takes over whatever an earlier agent left.
+    pub(crate) async fn recover(folder: Folder) -> io::Result<Self> {
+        let mut slots = Self {
+            folder: folder.clone(),
+            supervisors: BTreeMap::new(),
+            idle: VecDeque::new(),
+            attempts: HashMap::new(),
+            news: mpsc::unbounded_channel(),
+        };
+        for slot in folder.slots()? {
+            let mut greeted = None;
+            if let Ok(mut connection) = Connection::open(&folder, slot).await {
+                let silence = |_| io::Error::other(format!("supervisor {slot} does not answer"));
+                let record = timeout(GREETING_PATIENCE, connection.next_record()).await;
+                greeted = record.map_err(silence)?.map(|record| (connection, record));
+            }
+            if let Some((connection, record)) = greeted {
+                let running = record.ended.is_none().then_some(record.attempt);
+                slots.serve(slot, connection, running);
+                slots.track(Some(slot), record);
+            } else if let Some(record) = salvage(&folder, slot, None).await {
+                slots.supervisors.insert(slot, Supervisor::Gone);
+                slots.track(Some(slot), record);
+            } else {
+                folder.clear_slot(slot);
+            }
+        }
+        Ok(slots)
+    }
+
+    fn serve(&mut self, slot: u32, connection: Connection, attempt: Option<u64>) {
+        let (orders, received) = mpsc::unbounded_channel();
+        tokio::spawn(connection.serve(self.folder.clone(), attempt, received, self.news.0.clone()));
+        self.supervisors.insert(slot, Supervisor::Serving(orders));
+    }
+
+    fn track(&mut self, slot: Option<u32>, record: SlotRecord) {
+        let attempt = record.attempt;
+        let state = match record.ended {
+            Some(_) => State::Ended(record),
+            None => State::Running(watch::Sender::new(())),
+        };
+        self.attempts.insert(attempt, Known { slot, state });
+    }
+
+    /// The attempts that are running, and the ends that the host has not confirmed.
+    pub(crate) fn inventory(&self) -> (Vec<u64>, Vec<Report>) {
+        let (mut running, mut ended) = (Vec::new(), Vec::new());
+        for (&attempt, known) in &self.attempts {
+            match &known.state {
+                State::Running(_) => running.push(attempt),
+                State::Ended(record) => ended.extend(report(record)),
+            }
+        }
+        (running, ended)
+    }
+
+    pub(crate) fn watch(&self, attempt: u64) -> Option<watch::Receiver<()>> {
+        match &self.attempts.get(&attempt)?.state {
+            State::Running(sender) => Some(sender.subscribe()),
+            State::Ended(_) => None,
+        }
+    }
+
+    pub(crate) async fn launch(&mut self, mut launch: Launch) {
+        let attempt = launch.attempt;
+        if self.attempts.contains_key(&attempt) {
+            return;
+        }
+        let mut environment = Vec::from(launch.environment);
+        let gpus: Vec<_> = launch.gpus.iter().map(u32::to_string).collect();
+        push_variable(&mut environment, "CUDA_VISIBLE_DEVICES", gpus.join(","));
+        push_variable(&mut environment, TAG, self.folder.tag(attempt));
+        launch.environment = environment.into();
+        let slot = self.free_slot().await;
+        self.track(slot.as_ref().ok().copied(), SlotRecord { attempt, ..SlotRecord::default() });
+        match slot {
+            Ok(slot) => self.order(slot, Order::Launch(launch)),
+            Err(cause) => {
+                let cause = format!("the agent cannot start a supervisor: {cause}");
+                let _ = self.news.0.send(News::Ended(record::not_started(attempt, cause)));
+            }
+        }
+    }
+
+    async fn free_slot(&mut self) -> io::Result<u32> {
+        while let Some((slot, _)) = self.idle.pop_back() {
+            match self.supervisors.get_mut(&slot) {
+                Some(Supervisor::Serving(orders)) if !orders.is_closed() => return Ok(slot),
+                // It has died, and the news is on its way.
+                Some(supervisor) => *supervisor = Supervisor::Retiring,
+                None => {}
+            }
+        }
+        let slot = self.supervisors.last_key_value().map_or(0, |(last, _)| last + 1);
+        self.folder.clear_slot(slot);
+        let connection = Connection::spawn(&self.folder, slot).await?;
+        self.serve(slot, connection, None);
+        Ok(slot)
+    }
+
+    fn order(&self, slot: u32, order: Order) {
+        if let Some(Supervisor::Serving(orders)) = self.supervisors.get(&slot) {
+            let _ = orders.send(order);
+        }
+    }
+
+    pub(crate) fn stop(&self, attempt: u64) {
+        if let Some(Known { slot: Some(slot), state: State::Running(_) }) =
+            self.attempts.get(&attempt)
+        {
+            self.order(*slot, Order::Stop(Empty {}));
+        }
+    }
+
+    pub(crate) fn forget(&mut self, attempt: u64) {
+        let Some(&Known { slot, state: State::Ended(_) }) = self.attempts.get(&attempt) else {
+            return;
+        };
+        self.attempts.remove(&attempt);
+        match slot.and_then(|slot| Some((slot, self.supervisors.get(&slot)?))) {
+            Some((slot, Supervisor::Gone)) => self.release(slot),
+            Some((slot, _)) => self.idle.push_back((slot, Instant::now())),
+            None => {}
+        }
+    }
+
+    fn release(&mut self, slot: u32) {
+        self.supervisors.remove(&slot);
+        self.idle.retain(|(idle, _)| *idle != slot);
+        self.folder.clear_slot(slot);
+    }
+
+    /// Waits for attempts to end, and retires idle supervisors meanwhile. Safe to cancel.
+    pub(crate) async fn ended(&mut self) -> Vec<Report> {
+        let mut reports = Vec::new();
+        while reports.is_empty() {
+            let retire_at = self.idle.front().map(|(_, since)| *since + IDLE_LIFE);
+            tokio::select! {
+                biased;
+                Some(news) = self.news.1.recv() => {
+                    reports.extend(self.hear(news));
+                    while let Ok(news) = self.news.1.try_recv() {
+                        reports.extend(self.hear(news));
+                    }
+                }
+                () = sleep_until(retire_at.unwrap_or_else(Instant::now)), if retire_at.is_some() => {
+                    let retired = self.idle.pop_front().map(|(slot, _)| (slot, Supervisor::Retiring));
+                    self.supervisors.extend(retired);
+                }
+            }
+        }
+        reports
+    }
+
+    fn hear(&mut self, news: News) -> Option<Report> {
+        match news {
+            News::Ended(record) => {
+                let report = report(&record);
+                let known = self.attempts.get_mut(&record.attempt)?;
+                known.state = State::Ended(record);
+                report
+            }
+            News::Gone(slot) => {
+                if self.attempts.values().any(|known| known.slot == Some(slot)) {
+                    self.supervisors.insert(slot, Supervisor::Gone);
+                } else {
+                    self.release(slot);
+                }
+                None
+            }
+        }
+    }
+}
+
+fn report(record: &SlotRecord) -> Option<Report> {
+    let age_ms = millis_since_boot().saturating_sub(record.ended_at_ms);
+    Some(Report { age_ms, ..record.ended.clone()? })
+}

@@ -1,0 +1,142 @@
+//! A small process that runs one task at a time, and outlives its agent while it has one.
+//!
+//! It serves one connection to its end before it accepts the next. A new agent therefore hears of
+//! every launch that the old one got through, which is what makes repeating the others safe.
+
+mod spawn;
+mod task;
+
+use std::{
+    fs::File,
+    io::{self, Read, Write},
+    os::{
+        fd::AsFd,
+        unix::{
+            fs::FileExt,
+            net::{UnixListener, UnixStream},
+        },
+    },
+    path::Path,
+};
+
+use heddle_proto::{
+    Launch, SlotRecord, SupervisorOrder, folder::private_file, supervisor_order::Order,
+};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+
+use self::task::Task;
+use crate::{folder, record};
+
+struct Supervisor<'a> {
+    root: &'a Path,
+    listener: UnixListener,
+    agent: Option<UnixStream>,
+    signals: UnixStream,
+    file: File,
+    record: SlotRecord,
+    task: Option<Task>,
+    buffer: Vec<u8>,
+}
+
+/// Runs the supervisor of one slot. Standard input must be its listening socket.
+pub fn supervise(root: &Path, slot: u32) -> io::Result<()> {
+    // A session of its own keeps a terminal's Ctrl-C for the agent away from the tasks.
+    rustix::process::setsid()?;
+    rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+    rustix::thread::set_name(c"heddle-slot")?;
+    let (signals, wake) = UnixStream::pair()?;
+    // The last four are caught only to do nothing. Unlike ignoring, that is not inherited.
+    for signal in [SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM] {
+        signal_hook::low_level::pipe::register(signal, wake.try_clone()?)?;
+    }
+    let mut supervisor = Supervisor {
+        root,
+        listener: io::stdin().as_fd().try_clone_to_owned()?.into(),
+        agent: None,
+        signals,
+        file: private_file().open(folder::record_path(root, slot))?,
+        record: SlotRecord::default(),
+        task: None,
+        buffer: vec![0; crate::output::CHUNK],
+    };
+    supervisor.accept();
+    while supervisor.agent.is_some() || supervisor.task.is_some() {
+        supervisor.step()?;
+    }
+    Ok(())
+}
+
+impl Supervisor<'_> {
+    fn step(&mut self) -> io::Result<()> {
+        let control = self.agent.as_ref().map_or(self.listener.as_fd(), AsFd::as_fd);
+        let pipes = self.task.iter().flat_map(Task::pipes);
+        let fds = [control, self.signals.as_fd()].into_iter().chain(pipes);
+        let mut fds: Vec<_> = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        let timeout = self.task.as_ref().and_then(Task::time_to_kill);
+        match poll(&mut fds, timeout.and_then(|time| Timespec::try_from(time).ok()).as_ref()) {
+            Ok(_) | Err(rustix::io::Errno::INTR) => {}
+            Err(error) => return Err(error.into()),
+        }
+        let ready: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
+        if ready[1] {
+            let _ = self.signals.read(&mut self.buffer)?;
+        }
+        if let Some(task) = &mut self.task {
+            task.copy_output(&ready[2..], &mut self.buffer);
+            task.kill_if_due();
+            if ready[1] && task.reap() {
+                let report = self.task.take().map(|task| task.finish(&mut self.buffer));
+                report.into_iter().for_each(|report| self.conclude(record::ended(report)));
+            }
+        }
+        if ready[0] {
+            match self.agent.as_mut().map(record::read_frame::<SupervisorOrder>) {
+                None => self.accept(),
+                Some(Ok(SupervisorOrder { order })) => self.obey(order),
+                Some(Err(_)) => self.agent = None,
+            }
+        }
+        Ok(())
+    }
+
+    fn accept(&mut self) {
+        self.agent = self.listener.accept().ok().map(|(agent, _)| agent);
+        self.tell_agent();
+    }
+
+    fn tell_agent(&mut self) {
+        if let Some(agent) = &mut self.agent {
+            // If the agent has gone, the next read says so.
+            let _ = agent.write_all(&record::frame(&self.record));
+        }
+    }
+
+    fn obey(&mut self, order: Option<Order>) {
+        match (order, &mut self.task) {
+            (Some(Order::Launch(launch)), None) => match self.launch(&launch) {
+                Ok(task) => self.task = Some(task),
+                Err(cause) => self.conclude(record::not_started(launch.attempt, cause)),
+            },
+            (Some(Order::Stop(_)), Some(task)) => task.stop(),
+            _ => {}
+        }
+    }
+
+    fn launch(&mut self, launch: &Launch) -> Result<Task, String> {
+        self.record = SlotRecord { attempt: launch.attempt, ..SlotRecord::default() };
+        self.save().map_err(|cause| format!("the agent cannot record the launch: {cause}"))?;
+        Task::start(launch, folder::log_path(self.root, launch.attempt))
+    }
+
+    fn conclude(&mut self, record: SlotRecord) {
+        self.record = record;
+        // The agent still hears of it. Only if that is lost too is the task taken for lost.
+        let _ = self.save();
+        self.tell_agent();
+    }
+
+    fn save(&self) -> io::Result<()> {
+        self.file.write_all_at(&record::frame(&self.record), 0)
+    }
+}

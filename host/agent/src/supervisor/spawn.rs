@@ -1,0 +1,79 @@
+//! Starts a task's first process, or says in plain words why that failed.
+
+use std::{
+    ffi::OsStr,
+    fs::{self, File, OpenOptions},
+    io,
+    os::unix::{ffi::OsStrExt, fs::OpenOptionsExt, process::CommandExt},
+    path::Path,
+    process::{Command, Stdio},
+};
+
+use heddle_proto::{Launch, OutputFile, program, variables};
+use rustix::{
+    fs::{Mode, OFlags},
+    io::Errno,
+    process::Pid,
+};
+
+fn path(bytes: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(bytes))
+}
+
+/// Applies what the task's files, its output file included, are created with.
+pub(super) fn prepare(launch: &Launch) -> Result<(), String> {
+    rustix::process::umask(Mode::from_bits_truncate(launch.umask.unwrap_or(0o077)));
+    let cwd = path(&launch.cwd);
+    match fs::metadata(cwd) {
+        Ok(found) if found.is_dir() => Ok(()),
+        Ok(_) => Err(format!("its folder, {}, is not a folder on this node", cwd.display())),
+        Err(cause) => Err(format!("its folder, {}, is not on this node: {cause}", cwd.display())),
+    }
+}
+
+pub(super) fn open_output(output: &OutputFile) -> Result<File, String> {
+    let path = path(&output.path);
+    let open = || {
+        path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        // A named pipe with no reader must fail, and not hang the supervisor.
+        let mut flags = OFlags::NONBLOCK;
+        flags.set(OFlags::TRUNC, output.truncate);
+        let mut options = OpenOptions::new();
+        let file =
+            options.create(true).append(true).custom_flags(flags.bits() as i32).open(path)?;
+        rustix::fs::fcntl_setfl(&file, OFlags::APPEND)?;
+        Ok(file)
+    };
+    open().map_err(|cause: io::Error| format!("cannot write to {}: {cause}", path.display()))
+}
+
+pub(super) fn spawn(launch: &Launch, stdout: Stdio, stderr: Stdio) -> Result<Pid, String> {
+    let mut argv = launch.argv.iter().map(|word| OsStr::from_bytes(word));
+    let name = Path::new(argv.next().ok_or("its command is empty")?);
+    // Giving `Command` a full path keeps it on the fast `posix_spawn`.
+    let program = program::find(name, path(&launch.cwd), &launch.environment)
+        .ok_or_else(|| format!("the program {} is not in its PATH on this node", name.display()))?;
+    let environment = variables(&launch.environment);
+    let spawned = Command::new(&program)
+        .arg0(name)
+        .args(argv)
+        .current_dir(path(&launch.cwd))
+        .env_clear()
+        .envs(environment.map(|(key, value)| (OsStr::from_bytes(key), OsStr::from_bytes(value))))
+        .stdin(Stdio::null())
+        .stdout(stdout)
+        .stderr(stderr)
+        // A script's `kill 0` must not reach the supervisor.
+        .process_group(0)
+        .spawn();
+    spawned.map(|child| Pid::from_child(&child)).map_err(|cause| {
+        let hint = match Errno::from_io_error(&cause) {
+            Some(Errno::NOEXEC) => "; a script must begin with a line such as #!/bin/sh",
+            Some(Errno::NOENT) if program.exists() => {
+                "; the interpreter on its #! line is missing, or the line has a Windows ending"
+            }
+            _ => "",
+        };
+        format!("cannot run {}: {cause}{hint}", name.display())
+    })
+}

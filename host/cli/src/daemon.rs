@@ -1,0 +1,247 @@
+//! The commands that run until they are stopped: `host`, `agent` and `up`.
+
+use std::{
+    io,
+    path::{Path, PathBuf},
+    process::Stdio,
+};
+
+use anyhow::{Result, bail, ensure};
+use clap::Args;
+use heddle_core::{WHOLE_GPU, units};
+use heddle_proto::NodeSpec;
+use heddle_server::{Config, Host};
+use tokio::{
+    process::{Child, Command},
+    signal::unix::{Signal, SignalKind, signal},
+};
+
+use crate::{input, policy};
+
+pub(crate) const GPU_MODEL_LABEL: &str = "gpu-model";
+
+/// Ctrl-C, or a request to terminate.
+pub(crate) struct Interruptions([Signal; 2]);
+
+impl Interruptions {
+    pub(crate) fn new() -> io::Result<Self> {
+        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
+    }
+
+    pub(crate) async fn next(&mut self) {
+        let [interrupt, terminate] = &mut self.0;
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    }
+}
+
+async fn until_stopped(work: impl Future<Output = Result<()>>) -> Result<()> {
+    // Each connection and each supervisor takes a file, and the usual soft limit is 1,024.
+    let mut files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    files.current = files.maximum;
+    let _ = rustix::process::setrlimit(rustix::process::Resource::Nofile, files);
+    let mut interruptions = Interruptions::new()?;
+    tokio::select! {
+        result = work => return result,
+        () = interruptions.next() => {}
+    }
+    tracing::info!("stopped; running tasks go on, and the next start collects their results");
+    Ok(())
+}
+
+#[derive(Args)]
+struct Tether {
+    /// Exit when standard input closes, as it does when the parent dies in any way
+    #[arg(long, hide = true)]
+    tethered: bool,
+}
+
+impl Tether {
+    fn watch(&self) {
+        if self.tethered {
+            std::thread::spawn(|| {
+                let _ = io::copy(&mut io::stdin(), &mut io::sink());
+                std::process::exit(0);
+            });
+        }
+    }
+}
+
+/// A host or an agent that lives no longer than this process, or than the handle.
+pub(crate) fn spawn_tethered(home: &Path, args: &[&str], log: Stdio) -> io::Result<Child> {
+    Command::new("/proc/self/exe")
+        .arg0("heddle")
+        .args(args)
+        .arg("--tethered")
+        .env("HEDDLE_HOME", home)
+        .stdin(Stdio::piped())
+        .stderr(log)
+        .process_group(0)
+        .kill_on_drop(true)
+        .spawn()
+}
+
+#[derive(Args)]
+struct HostOptions {
+    /// A TOML file of settings [default: config.toml in HEDDLE_HOME, if it is there]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// A built-in name or a .wasm file; ignored if the last start had the same [default: the one
+    /// chosen last, or fifo]
+    #[arg(long)]
+    policy: Option<String>,
+    /// Change one of that policy's settings
+    #[arg(long = "set", value_name = "K=V", value_parser = input::pair, requires = "policy")]
+    settings: Vec<(String, String)>,
+}
+
+pub(crate) fn read_config(home: &Path, given: Option<PathBuf>) -> Result<Config> {
+    let path = given.or(Some(home.join("config.toml")).filter(|path| path.exists()));
+    let config: Config = path.map_or(Ok(Config::default()), |path| input::read_toml(&path))?;
+    let limits = &config.policy;
+    let is_workable = limits.cpu_time >= 10 && limits.memory >= 4 << 20 && limits.stall >= 100;
+    ensure!(
+        is_workable,
+        "under [policy], the least allowed is cpu-time 10ms, memory 4M and stall 100ms"
+    );
+    Ok(config)
+}
+
+impl HostOptions {
+    async fn start(self, home: &Path) -> Result<Host> {
+        let policy = self.policy.map(|name| policy::request(&name, self.settings)).transpose()?;
+        let host = Host::start(home, read_config(home, self.config)?, policy).await?;
+        tracing::info!("the host is listening in {}", home.display());
+        Ok(host)
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct HostCommand {
+    #[command(flatten)]
+    options: HostOptions,
+    #[command(flatten)]
+    tether: Tether,
+}
+
+impl HostCommand {
+    pub(crate) async fn run(self) -> Result<()> {
+        self.tether.watch();
+        let home = heddle_client::home()?;
+        until_stopped(async { Ok(self.options.start(&home).await?.serve().await?) }).await
+    }
+}
+
+#[derive(Args)]
+struct NodeOptions {
+    /// The node's name [default: the machine's]
+    #[arg(long)]
+    name: Option<String>,
+    /// CPUs to offer [default: all]
+    #[arg(long, value_parser = units::parse_cpus, allow_hyphen_values = true)]
+    cpus: Option<u64>,
+    /// Memory to offer [default: all]
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_mib, allow_hyphen_values = true)]
+    memory: Option<u64>,
+    /// Offer the GPUs numbered 0 to N-1
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    gpus: u32,
+    /// The model of those GPUs
+    #[arg(long, value_name = "MODEL")]
+    gpu_model: Option<String>,
+    /// Offer a countable resource
+    #[arg(long = "resource", value_name = "K=N", value_parser = input::pair)]
+    resources: Vec<(String, String)>,
+    /// The rack that the node is in
+    #[arg(long)]
+    rack: Option<String>,
+    /// For jobs' constraints to match
+    #[arg(long = "label", value_name = "K=V", value_parser = input::pair)]
+    labels: Vec<(String, String)>,
+}
+
+impl NodeOptions {
+    fn describe(self) -> Result<NodeSpec> {
+        let mut capacity = heddle_agent::detect_capacity();
+        capacity.cpu_millis = self.cpus.unwrap_or(capacity.cpu_millis);
+        capacity.memory_mib = self.memory.unwrap_or(capacity.memory_mib);
+        capacity.gpu_millis = u64::from(self.gpus) * WHOLE_GPU;
+        capacity.other = input::counts(&self.resources)?;
+        let model = self.gpu_model.map(|model| (GPU_MODEL_LABEL.into(), model));
+        Ok(NodeSpec {
+            name: self.name.unwrap_or_else(heddle_agent::host_name),
+            rack: self.rack.unwrap_or_default(),
+            labels: self.labels.into_iter().chain(model).collect(),
+            capacity: Some(capacity),
+        })
+    }
+}
+
+/// The flags that make an agent offer this node.
+fn agent_flags(node: NodeSpec) -> Vec<String> {
+    let capacity = node.capacity.unwrap_or_default();
+    let mut flags = vec![
+        format!("--name={}", node.name),
+        format!("--rack={}", node.rack),
+        format!("--cpus={}", units::thousandths(capacity.cpu_millis)),
+        format!("--memory={}M", capacity.memory_mib),
+        format!("--gpus={}", capacity.gpu_millis / WHOLE_GPU),
+    ];
+    flags.extend(capacity.other.iter().map(|(name, amount)| format!("--resource={name}={amount}")));
+    flags.extend(node.labels.iter().map(|(key, value)| format!("--label={key}={value}")));
+    flags
+}
+
+#[derive(Args)]
+pub(crate) struct AgentCommand {
+    #[command(flatten)]
+    node: NodeOptions,
+    #[command(flatten)]
+    tether: Tether,
+}
+
+impl AgentCommand {
+    pub(crate) async fn run(self) -> Result<()> {
+        self.tether.watch();
+        let (home, node) = (heddle_client::home()?, self.node.describe()?);
+        until_stopped(async { match heddle_agent::run(&home, node).await? {} }).await
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct UpCommand {
+    #[command(flatten)]
+    node: NodeOptions,
+    #[command(flatten)]
+    host: HostOptions,
+}
+
+impl UpCommand {
+    pub(crate) async fn run(self) -> Result<()> {
+        let (home, flags) = (heddle_client::home()?, agent_flags(self.node.describe()?));
+        until_stopped(async {
+            let host = self.host.start(&home).await?;
+            tokio::select! {
+                served = host.serve() => Ok(served?),
+                failure = keep_agent_running(&home, &flags) => failure,
+            }
+        })
+        .await
+    }
+}
+
+async fn keep_agent_running(home: &Path, flags: &[String]) -> Result<()> {
+    let args: Vec<_> = ["agent"].into_iter().chain(flags.iter().map(String::as_str)).collect();
+    loop {
+        let mut agent = spawn_tethered(home, &args, Stdio::inherit())?;
+        // Waiting would close this.
+        let _tether = agent.stdin.take();
+        if agent.wait().await?.code().is_some_and(|code| code != 0) {
+            bail!("the agent could not run");
+        }
+        tracing::warn!("the agent was stopped, so it is being started again");
+        tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+    }
+}

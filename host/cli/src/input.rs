@@ -1,0 +1,49 @@
+//! Reading what people type and save.
+
+use std::{fs::File, io::Read, path::Path};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use serde::de::DeserializeOwned;
+
+const TEXT_BYTES: usize = 32 << 20;
+
+/// Refuses a larger file without reading all of it.
+pub(crate) fn read_bytes(path: &Path, limit: usize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let read =
+        File::open(path).and_then(|file| file.take(limit as u64 + 1).read_to_end(&mut bytes));
+    read.with_context(|| format!("cannot read {}", path.display()))?;
+    ensure!(bytes.len() <= limit, "{} is over the limit of {} MiB", path.display(), limit >> 20);
+    Ok(bytes)
+}
+
+pub(crate) fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let (bytes, mut text) = (read_bytes(path, TEXT_BYTES)?, String::new());
+    DecodeReaderBytesBuilder::new()
+        .utf8_passthru(true)
+        .strip_bom(true)
+        .build(&bytes[..])
+        .read_to_string(&mut text)
+        .with_context(|| format!("cannot read {}; save it as UTF-8", path.display()))?;
+    // A carriage return would otherwise stay in a script that spans lines, and break it.
+    toml::from_str(&text.replace("\r\n", "\n"))
+        .map_err(|error| anyhow!("{}: {error}", path.display()))
+}
+
+pub(crate) fn pair(text: &str) -> Result<(String, String)> {
+    let (key, value) =
+        text.split_once('=').filter(|(key, _)| !key.is_empty()).context("write it as KEY=VALUE")?;
+    Ok((key.into(), value.into()))
+}
+
+pub(crate) fn counts(
+    pairs: &[(String, String)],
+) -> Result<std::collections::BTreeMap<String, u64>> {
+    let count = |(name, amount): &(String, String)| {
+        let not_whole =
+            || format!("resource {name}={amount}: the amount must be a whole number, 0 or more");
+        Ok((name.clone(), amount.trim().parse().ok().with_context(not_whole)?))
+    };
+    pairs.iter().map(count).collect()
+}

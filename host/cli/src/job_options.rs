@@ -1,0 +1,339 @@
+//! What can be said about a job. Flags and job files fill the same two structures.
+
+use std::{
+    collections::BTreeMap,
+    ffi::{OsStr, OsString},
+    os::unix::ffi::{OsStrExt, OsStringExt},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::{Args, ValueEnum};
+use heddle_core::units::{self, field, field::Scalar};
+use heddle_proto::{self as proto, push_variable};
+use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
+use rustix::fs::Mode;
+use serde::{Deserialize, Deserializer};
+
+use crate::input;
+
+/// A task must not inherit the submitter's credentials, or a view of some other machine's GPUs.
+const WITHHELD: [&str; 6] = [
+    "HEDDLE_TOKEN",
+    "CUDA_VISIBLE_DEVICES",
+    "NVIDIA_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL",
+];
+
+#[derive(Debug, Default, Args, Deserialize)]
+#[command(next_help_heading = "Job")]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub(crate) struct JobOptions {
+    /// A name to list it by [default: the program's]
+    #[arg(long)]
+    name: Option<String>,
+    /// For people and policies to read
+    #[arg(long = "label", value_name = "K=V", value_parser = input::pair)]
+    #[serde(deserialize_with = "table")]
+    labels: Vec<(String, String)>,
+    /// The queue to join
+    #[arg(long)]
+    queue: Option<String>,
+    /// Higher runs first [default: 0]
+    #[arg(long, allow_negative_numbers = true)]
+    priority: Option<i32>,
+    /// When it should be done, for policies that care: 2h from now, or 2030-01-31T18:00
+    #[arg(long, value_name = "WHEN", value_parser = parse_deadline)]
+    #[serde(deserialize_with = "deadline")]
+    deadline: Option<u64>,
+    /// Start only after these jobs have succeeded
+    #[arg(long, value_name = "ID", value_delimiter = ',')]
+    after: Vec<u64>,
+    /// Pass on none of this shell's variables
+    #[arg(long)]
+    clean_env: bool,
+    /// Submit even if the program is not on this machine
+    #[arg(long)]
+    unchecked: bool,
+    #[command(flatten)]
+    defaults: StageOptions,
+    #[arg(skip)]
+    #[serde(alias = "stages")]
+    stage: Vec<StageOptions>,
+}
+
+#[derive(Debug, Clone, Default, Args, Deserialize)]
+#[command(next_help_heading = "Tasks")]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+struct StageOptions {
+    #[arg(skip)]
+    #[serde(rename = "name")]
+    stage_name: String,
+    #[arg(skip)]
+    #[serde(rename = "after", deserialize_with = "one_or_many")]
+    after_stages: Vec<String>,
+    #[arg(skip)]
+    #[serde(deserialize_with = "command")]
+    command: Vec<OsString>,
+    /// For each task; may be a fraction [default: 1]
+    #[arg(long, value_parser = units::parse_cpus, allow_hyphen_values = true)]
+    #[serde(deserialize_with = "field::cpus")]
+    cpus: Option<u64>,
+    /// For each task, such as 512M or 4G [default: none booked]
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_mib, allow_hyphen_values = true)]
+    #[serde(deserialize_with = "field::mib")]
+    memory: Option<u64>,
+    /// For each task: whole GPUs, or a fraction of one
+    #[arg(long, value_parser = units::parse_gpus, allow_hyphen_values = true)]
+    #[serde(deserialize_with = "field::gpus")]
+    gpus: Option<u64>,
+    /// Only nodes with this model; join alternatives with |
+    #[arg(long, value_name = "MODEL")]
+    gpu_model: Option<String>,
+    /// A countable resource that nodes declare
+    #[arg(long = "resource", value_name = "K=N", value_parser = input::pair)]
+    #[serde(deserialize_with = "table")]
+    resources: Vec<(String, String)>,
+    /// Only nodes with this label, `rack` or `node` name; join alternatives with |
+    #[arg(long = "constraint", value_name = "K=V", value_parser = input::pair)]
+    #[serde(deserialize_with = "table")]
+    constraints: Vec<(String, String)>,
+    /// How many copies to run; each gets HEDDLE_TASK_INDEX [default: 1]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    tasks: Option<u32>,
+    /// Start all tasks together, or none
+    #[arg(long, num_args = 0, default_missing_value = "true")]
+    gang: Option<bool>,
+    /// Exactly this many on each node for a gang; at most this many otherwise
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    tasks_per_node: Option<u32>,
+    /// Stop a task after this long, such as 90s, 1h30m or 01:30:00
+    #[arg(long, value_name = "TIME", value_parser = units::parse_duration, allow_hyphen_values = true)]
+    #[serde(deserialize_with = "field::duration")]
+    time_limit: Option<u64>,
+    /// How long a task should take, for policies that care
+    #[arg(long, value_name = "TIME", value_parser = units::parse_duration, allow_hyphen_values = true)]
+    #[serde(deserialize_with = "field::duration")]
+    estimate: Option<u64>,
+    /// Run a task again after a failure, up to this many times [default: 0]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    retries: Option<u32>,
+    /// Run a task again after these, without using up a retry
+    #[arg(long, value_name = "ENDING", value_delimiter = ',')]
+    requeue_on: Option<Vec<RequeueOn>>,
+    /// The folder to run in [default: this one]
+    #[arg(long, value_name = "DIR")]
+    cwd: Option<PathBuf>,
+    /// Set a variable
+    #[arg(long, value_name = "K=V", value_parser = input::pair)]
+    #[serde(deserialize_with = "table")]
+    env: Vec<(String, String)>,
+    /// A file for the output (%j job, %a task, %s stage, %x name, %u user, %N node), or `none`
+    #[arg(long, value_name = "PATTERN")]
+    output: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, ValueEnum, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum RequeueOn {
+    Preempt,
+    Lost,
+    Timeout,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("there is no program {0}; if only the nodes have it, add --unchecked")]
+pub(crate) struct MissingProgram(String);
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a string, or a list of strings")]
+enum Words {
+    One(String),
+    Many(Vec<Scalar>),
+}
+
+impl Words {
+    fn into_list(self, before_one: &[&str]) -> Vec<String> {
+        match self {
+            Self::One(word) => before_one.iter().map(|&word| word.into()).chain([word]).collect(),
+            Self::Many(words) => words.into_iter().map(String::from).collect(),
+        }
+    }
+}
+
+fn one_or_many<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    Ok(Words::deserialize(from)?.into_list(&[]))
+}
+
+/// A list is run as it stands, and a string by the shell.
+fn command<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<OsString>, D::Error> {
+    Ok(Words::deserialize(from)?
+        .into_list(&["/bin/sh", "-c"])
+        .into_iter()
+        .map(Into::into)
+        .collect())
+}
+
+fn table<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<(String, String)>, D::Error> {
+    Ok(BTreeMap::<String, Scalar>::deserialize(from)?
+        .into_iter()
+        .map(|(k, v)| (k, v.into()))
+        .collect())
+}
+
+fn deadline<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error> {
+    let text = match toml::Value::deserialize(from)? {
+        toml::Value::String(text) => text,
+        other => other.to_string(),
+    };
+    parse_deadline(&text).map(Some).map_err(serde::de::Error::custom)
+}
+
+fn parse_deadline(text: &str) -> Result<u64> {
+    let now = Timestamp::now();
+    if text.matches('-').count() < 2 {
+        return Ok(now.as_millisecond() as u64 + units::parse_duration(text)?);
+    }
+    ensure!(
+        text.contains(':'),
+        "{text:?} could mean {text}T00:00 or {text}T23:59; write one of those"
+    );
+    let local = || text.parse::<DateTime>().and_then(|time| TimeZone::system().to_timestamp(time));
+    let time = text.parse::<Timestamp>().or_else(|_| local());
+    let time =
+        time.ok().with_context(|| format!("{text:?} is not a time such as 2030-01-31T18:00"))?;
+    ensure!(time > now, "{text} is in the past");
+    Ok(time.as_millisecond() as u64)
+}
+
+impl JobOptions {
+    pub(crate) fn for_command(mut self, command: Vec<OsString>) -> Result<proto::JobSpec> {
+        self.stage.push(StageOptions { command, ..StageOptions::default() });
+        Self::default().over(self)
+    }
+
+    /// Flags win over what the file says.
+    pub(crate) fn for_file(self, path: &Path) -> Result<proto::JobSpec> {
+        let file: Self = input::read_toml(path)?;
+        ensure!(!file.stage.is_empty(), "{} has no [[stage]]", path.display());
+        let StageOptions { stage_name, after_stages, .. } = &file.defaults;
+        ensure!(
+            stage_name.is_empty() && after_stages.is_empty(),
+            "[defaults] cannot have `name` or `after`"
+        );
+        self.over(file)
+    }
+
+    fn over(self, file: Self) -> Result<proto::JobSpec> {
+        let mut environment = Vec::new();
+        if !(self.clean_env || file.clean_env) {
+            let passed = std::env::vars_os().filter(|(key, _)| !WITHHELD.iter().any(|k| key == k));
+            passed.for_each(|(key, value)| {
+                push_variable(&mut environment, key.as_bytes(), value.as_bytes())
+            });
+        }
+        // The only way to read the mask is to set it.
+        let umask = rustix::process::umask(Mode::RWXG | Mode::RWXO);
+        rustix::process::umask(umask);
+        let here = std::env::current_dir().context("cannot tell which folder this is")?;
+        let stages = file.stage.into_iter().map(|stage| {
+            self.defaults.clone().over(stage.over(file.defaults.clone())).into_stage(&here, umask)
+        });
+        let job = proto::JobSpec {
+            stages: stages.collect::<Result<_>>()?,
+            name: self.name.or(file.name).unwrap_or_default(),
+            queue: self.queue.or(file.queue).unwrap_or_default(),
+            priority: self.priority.or(file.priority).unwrap_or_default(),
+            deadline: self.deadline.or(file.deadline),
+            labels: file.labels.into_iter().chain(self.labels).collect(),
+            after: [file.after, self.after].concat(),
+            environment: environment.into(),
+        };
+        // Earlier work may be what builds the program.
+        if !(self.unchecked || file.unchecked) && job.after.is_empty() {
+            let first = job.stages.iter().filter(|stage| stage.after.is_empty());
+            first
+                .flat_map(|stage| &stage.command)
+                .try_for_each(|c| check_program(c, &job.environment))?;
+        }
+        Ok(job)
+    }
+}
+
+fn check_program(command: &proto::Command, environment: &[u8]) -> Result<()> {
+    let cwd = Path::new(OsStr::from_bytes(&command.cwd));
+    // A folder that is missing here may be on the nodes, with the program in it.
+    let Some(name) = command.argv.first().filter(|name| !name.is_empty() && cwd.is_dir()) else {
+        return Ok(());
+    };
+    let name = Path::new(OsStr::from_bytes(name));
+    let environment = [environment, &command.env.join(&0)].concat();
+    match proto::program::find(name, cwd, &environment) {
+        Some(path) if path.exists() => Ok(()),
+        _ => bail!(MissingProgram(name.display().to_string())),
+    }
+}
+
+impl StageOptions {
+    fn over(self, base: Self) -> Self {
+        let merged = |top: Vec<_>, base| [base, top].concat();
+        Self {
+            stage_name: if self.stage_name.is_empty() { base.stage_name } else { self.stage_name },
+            after_stages: [base.after_stages, self.after_stages].concat(),
+            command: if self.command.is_empty() { base.command } else { self.command },
+            cpus: self.cpus.or(base.cpus),
+            memory: self.memory.or(base.memory),
+            gpus: self.gpus.or(base.gpus),
+            gpu_model: self.gpu_model.or(base.gpu_model),
+            resources: merged(self.resources, base.resources),
+            constraints: merged(self.constraints, base.constraints),
+            tasks: self.tasks.or(base.tasks),
+            gang: self.gang.or(base.gang),
+            tasks_per_node: self.tasks_per_node.or(base.tasks_per_node),
+            time_limit: self.time_limit.or(base.time_limit),
+            estimate: self.estimate.or(base.estimate),
+            retries: self.retries.or(base.retries),
+            requeue_on: self.requeue_on.or(base.requeue_on),
+            cwd: self.cwd.or(base.cwd),
+            env: merged(self.env, base.env),
+            output: self.output.or(base.output),
+        }
+    }
+
+    fn into_stage(self, here: &Path, umask: Mode) -> Result<proto::Stage> {
+        let requeues = |ending| self.requeue_on.iter().flatten().any(|listed| *listed == ending);
+        let model = self.gpu_model.map(|model| (crate::daemon::GPU_MODEL_LABEL.into(), model));
+        let cwd: PathBuf = here.join(self.cwd.unwrap_or_default()).components().collect();
+        Ok(proto::Stage {
+            name: self.stage_name,
+            after: self.after_stages,
+            command: Some(proto::Command {
+                argv: self.command.into_iter().map(|word| word.into_vec().into()).collect(),
+                cwd: cwd.into_os_string().into_vec().into(),
+                env: self.env.iter().map(|(key, value)| format!("{key}={value}").into()).collect(),
+                output: self.output.unwrap_or_default(),
+                umask: Some(umask.bits()),
+            }),
+            tasks: self.tasks,
+            resources: Some(proto::Resources {
+                cpu_millis: self.cpus.unwrap_or(1_000),
+                memory_mib: self.memory.unwrap_or(0),
+                gpu_millis: self.gpus.unwrap_or(0),
+                other: input::counts(&self.resources)?,
+            }),
+            constraints: self.constraints.into_iter().chain(model).collect(),
+            gang: self.gang.unwrap_or(false),
+            tasks_per_node: self.tasks_per_node,
+            time_limit_ms: self.time_limit,
+            estimate_ms: self.estimate,
+            retries: self.retries.unwrap_or(0),
+            requeue_on: Some(proto::RequeueOn {
+                preempt: requeues(RequeueOn::Preempt),
+                lost: requeues(RequeueOn::Lost),
+                timeout: requeues(RequeueOn::Timeout),
+            }),
+        })
+    }
+}

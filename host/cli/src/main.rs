@@ -1,0 +1,132 @@
+//! The `heddle` command.
+
+mod build;
+mod daemon;
+mod demo;
+mod follow;
+mod input;
+mod job_options;
+mod policy;
+mod report;
+mod submit;
+mod terminal;
+
+use std::{io, path::PathBuf, process::ExitCode};
+
+use anyhow::{Result, bail};
+use clap::{Parser, Subcommand};
+use heddle_client::Client;
+use tracing_subscriber::filter::LevelFilter;
+
+/// Runs batch jobs on CPU and GPU clusters, under a scheduling policy that you can swap live.
+///
+/// HEDDLE_HOME is the folder for the store, the socket and the logs.
+#[derive(Parser)]
+#[command(name = "heddle", version, max_term_width = 100)]
+struct Cli {
+    /// Print the result as JSON
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Show Heddle at work on a throwaway cluster
+    Demo,
+    /// Run a host and one agent
+    Up(daemon::UpCommand),
+    /// Run the resource manager
+    Host(daemon::HostCommand),
+    /// Offer this machine to the host as a node
+    Agent(daemon::AgentCommand),
+    /// Run a command on the cluster, stream its output, and exit with its status
+    Run(submit::RunCommand),
+    /// Queue a command or a job file, and print the job's id
+    Submit(submit::SubmitCommand),
+    /// Wait for jobs to end; exit with 0 only if all succeeded
+    Wait(follow::WaitCommand),
+    /// Stop jobs, and drop their waiting tasks
+    Cancel(submit::CancelCommand),
+    /// Change a job that has not ended
+    Update(submit::UpdateCommand),
+    /// Print a job's output
+    Logs(follow::LogsCommand),
+    /// List jobs
+    Jobs(report::JobsCommand),
+    /// Describe a job, with its stages and attempts
+    Show(report::ShowCommand),
+    /// Say why a job waits, or how it ended
+    Why { id: u64 },
+    /// List nodes
+    Nodes,
+    /// See, swap and build scheduling policies
+    #[command(subcommand)]
+    Policy(policy::PolicyCommand),
+    #[command(name = heddle_agent::SUPERVISE_COMMAND, hide = true)]
+    Supervise { folder: PathBuf, slot: u32 },
+}
+
+async fn connect() -> Result<Client> {
+    // Falling back to the local host would send the job somewhere that the user did not mean.
+    if std::env::var_os("HEDDLE_HOST").is_some_and(|host| !host.is_empty()) {
+        bail!("HEDDLE_HOST is set, but this version reaches only a host on this machine; unset it");
+    }
+    Ok(Client::connect(&heddle_client::home()?).await?)
+}
+
+async fn dispatch(Cli { json, command }: Cli) -> Result<ExitCode> {
+    match command {
+        Command::Run(command) => return command.run().await,
+        Command::Wait(command) => return command.run(json).await,
+        Command::Logs(command) => return command.run().await,
+        Command::Demo => demo::run().await,
+        Command::Up(command) => command.run().await,
+        Command::Host(command) => command.run().await,
+        Command::Agent(command) => command.run().await,
+        Command::Submit(command) => command.run(json).await,
+        Command::Cancel(command) => command.run(json).await,
+        Command::Update(command) => command.run(json).await,
+        Command::Jobs(command) => command.run(json).await,
+        Command::Show(command) => command.run(json).await,
+        Command::Why { id } => report::why(id, json).await,
+        Command::Nodes => report::nodes(json).await,
+        Command::Policy(command) => command.run(json).await,
+        Command::Supervise { folder, slot } => Ok(heddle_agent::supervise(&folder, slot)?),
+    }
+    .map(|()| ExitCode::SUCCESS)
+}
+
+fn start_logging(is_daemon: bool) {
+    let level = std::env::var("HEDDLE_LOG").ok().and_then(|level| level.parse().ok());
+    let logger = tracing_subscriber::fmt()
+        .with_writer(io::stderr)
+        .with_ansi(io::IsTerminal::is_terminal(&io::stderr()))
+        .with_target(false)
+        // A closed standard error must not bring a host down.
+        .log_internal_errors(false)
+        .with_max_level(level.unwrap_or(LevelFilter::INFO));
+    if is_daemon { logger.init() } else { logger.without_time().init() }
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    start_logging(matches!(cli.command, Command::Up(_) | Command::Host(_) | Command::Agent(_)));
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let result = runtime.map_err(Into::into).and_then(|runtime| {
+        let result = runtime.block_on(dispatch(cli));
+        // A compilation or a blocked write must not hold up the exit.
+        runtime.shutdown_background();
+        result
+    });
+    result.unwrap_or_else(|error| {
+        if terminal::is_broken_pipe(&error) {
+            return ExitCode::from(141);
+        }
+        let message = format!("{error:#}");
+        let lines: Vec<_> = message.trim_end().lines().map(terminal::plain).collect();
+        terminal::tell(format_args!("error: {}", lines.join("\n")));
+        ExitCode::from(if error.is::<job_options::MissingProgram>() { 127 } else { 1 })
+    })
+}

@@ -1,0 +1,154 @@
+//! `heddle policy`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use clap::Subcommand;
+use heddle_client::Error;
+use heddle_core::units;
+use heddle_proto::{
+    Empty, PolicyFault, PolicyInfo, PolicyStatus, SetPolicyRequest, Swap,
+    set_policy_request::Policy,
+};
+
+use crate::{
+    build, connect, input,
+    terminal::{self, joined, pairs, plain, print, time},
+};
+
+const FAULTS_SHOWN: usize = 5;
+
+#[derive(Subcommand)]
+pub(crate) enum PolicyCommand {
+    /// List the built-in policies and the files in use, with their settings
+    List,
+    /// Describe the running policy, and past faults
+    Show,
+    /// Swap the policy while jobs run
+    Set {
+        /// A built-in name, or a .wasm file
+        policy: String,
+        /// Change one of its settings
+        #[arg(long = "set", value_name = "K=V", value_parser = input::pair)]
+        settings: Vec<(String, String)>,
+    },
+    /// Go back to the policy before this one
+    Rollback,
+    /// Build the Rust policy in a folder, and print the component's path
+    Build {
+        #[arg(default_value = ".")]
+        dir: PathBuf,
+    },
+}
+
+/// A plain word is a built-in's name. Anything with a dot or a slash is a file.
+pub(crate) fn named(policy: &str) -> Result<Policy> {
+    if !policy.contains(['.', '/']) {
+        return Ok(Policy::BuiltIn(policy.into()));
+    }
+    let bytes = input::read_bytes(Path::new(policy), heddle_sandbox::MAX_COMPONENT_BYTES)?;
+    Ok(Policy::Component(bytes.into()))
+}
+
+pub(crate) fn request(policy: &str, settings: Vec<(String, String)>) -> Result<SetPolicyRequest> {
+    Ok(SetPolicyRequest { policy: Some(named(policy)?), settings: settings.into_iter().collect() })
+}
+
+impl PolicyCommand {
+    pub(crate) async fn run(self, json: bool) -> Result<()> {
+        let host = async || connect().await.map(|client| client.policies());
+        match self {
+            Self::List => {
+                let answer = host().await?.list(Empty {}).await.map_err(Error::from)?;
+                terminal::report(json, &answer.get_ref().policies, |policies| print_list(policies))
+            }
+            Self::Show => {
+                let answer = host().await?.show(Empty {}).await.map_err(Error::from)?;
+                terminal::report(json, answer.get_ref(), print_status)
+            }
+            Self::Set { policy, settings } => {
+                let request = request(&policy, settings)?;
+                let answer = host().await?.set(request).await.map_err(Error::from)?;
+                terminal::report(json, answer.get_ref(), print_swap)
+            }
+            Self::Rollback => {
+                let answer = host().await?.rollback(Empty {}).await.map_err(Error::from)?;
+                terminal::report(json, answer.get_ref(), print_swap)
+            }
+            Self::Build { dir } => {
+                let path = build::rust_policy(&dir)?;
+                terminal::report(json, &serde_json::json!({ "path": path }), |_| {
+                    print(path.display())
+                })
+            }
+        }
+    }
+}
+
+fn short(sha256: &str) -> &str {
+    sha256.get(..12).unwrap_or(sha256)
+}
+
+fn print_swap(swap: &Swap) -> Result<()> {
+    let details =
+        joined([short(&swap.sha256), &pairs(&swap.settings)].into_iter().filter(|d| !d.is_empty()));
+    print(plain(&format!("{} ({details}) has replaced {}", swap.name, swap.replaced)))
+}
+
+fn print_list(policies: &[PolicyInfo]) -> Result<()> {
+    terminal::table(policies.iter().flat_map(|policy| {
+        let mark = if policy.active { "* " } else { "  " };
+        let file =
+            if policy.built_in { String::new() } else { format!(" ({})", short(&policy.sha256)) };
+        let settings = policy.settings.iter();
+        let settings =
+            settings.map(|s| [format!("    {}={}", s.name, s.default), format!("  {}", s.help)]);
+        [[format!("{mark}{}{file}", policy.name), policy.summary.clone()]]
+            .into_iter()
+            .chain(settings)
+    }))
+}
+
+fn print_status(status: &PolicyStatus) -> Result<()> {
+    let PolicyStatus { rounds, mean_round_us, longest_round_us, dropped_lines, .. } = status;
+    terminal::fields([
+        ("policy", format!("{} ({})", status.name, status.state)),
+        ("sha256", status.sha256.clone()),
+        ("settings", pairs(&status.settings)),
+        ("since", time(status.since)),
+        ("previous", status.previous.clone().unwrap_or_default()),
+        ("rounds", format!("{rounds}; mean {mean_round_us} µs, longest {longest_round_us} µs")),
+        ("memory", units::size(status.memory_bytes.div_ceil(1 << 20))),
+        ("illegal actions", pairs(&status.illegal_actions)),
+        (
+            "dropped output",
+            if *dropped_lines > 0 { format!("{dropped_lines} lines") } else { String::new() },
+        ),
+        ("faults", status.faults.len().to_string()),
+    ])?;
+    if !status.held_on_idle_cluster.is_empty() {
+        print("\nWarning: the cluster is idle, and the policy is holding work that fits.")?;
+    }
+    for held in &status.held_on_idle_cluster {
+        let reason = held.reason.as_deref().unwrap_or("no reason given");
+        print(format_args!("  job {}: {}", held.id, plain(reason)))?;
+    }
+    status.faults.iter().take(FAULTS_SHOWN).try_for_each(|fault| print("").and(print_fault(fault)))
+}
+
+fn print_fault(fault: &PolicyFault) -> Result<()> {
+    let PolicyFault { policy, kind, message, fell_back_to, .. } = fault;
+    let heading =
+        format!("{}  {policy} failed ({kind}), and {fell_back_to} took over", time(fault.at));
+    print(format_args!("{}\n  {}", plain(&heading), plain(message)))?;
+    for (title, lines) in [("last output", &fault.output), ("backtrace", &fault.backtrace)] {
+        if !lines.is_empty() {
+            print(format_args!("  {title}:"))?;
+        }
+        lines
+            .iter()
+            .flat_map(|text| text.lines())
+            .try_for_each(|l| print(format_args!("    {}", plain(l))))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,200 @@
+//! The commands that describe jobs and nodes.
+
+use anyhow::Result;
+use clap::Args;
+use heddle_client::Error;
+use heddle_core::units;
+use heddle_proto::{
+    Attempt, Empty, Job, JobDetail, ListRequest, Node, Resources, ShowRequest, StageStatus,
+    TaskCounts, WhyRequest,
+};
+
+use crate::{
+    connect,
+    terminal::{self, elapsed, joined, pairs, plain, print, tell, time},
+};
+
+/// How many jobs a table shows unless told otherwise.
+const TABLE_ROWS: u64 = 200;
+const COMMAND_CHARS: usize = 200;
+
+fn tasks(counts: Option<TaskCounts>) -> String {
+    let TaskCounts { pending, running, succeeded, failed, cancelled, .. } =
+        counts.unwrap_or_default();
+    let parts = [
+        (succeeded, "succeeded"),
+        (failed, "failed"),
+        (cancelled, "cancelled"),
+        (running, "running"),
+        (pending, "pending"),
+    ];
+    joined(parts.iter().filter(|(n, _)| *n > 0).map(|(n, state)| format!("{n} {state}")))
+}
+
+#[derive(Args)]
+pub(crate) struct JobsCommand {
+    /// Include jobs that have ended
+    #[arg(long, short)]
+    all: bool,
+    /// Only the newest N [default: 200 in a table, all in JSON]
+    #[arg(long, value_name = "N")]
+    limit: Option<u64>,
+}
+
+impl JobsCommand {
+    pub(crate) async fn run(self, json: bool) -> Result<()> {
+        let limit = self.limit.or((!json).then_some(TABLE_ROWS));
+        let request = ListRequest { include_ended: self.all, limit, ids: Vec::new() };
+        let jobs = connect().await?.list(request).await?;
+        if self.limit.is_none() && Some(jobs.len() as u64) == limit {
+            tell(format_args!("showing the newest {TABLE_ROWS}; --limit shows more"));
+        }
+        let row = |job: &Job| {
+            [
+                job.id.to_string(),
+                job.name.clone(),
+                job.user.clone(),
+                job.queue.clone(),
+                job.state().name().into(),
+                job.priority.to_string(),
+                time(job.submitted),
+                elapsed(job.started, job.ended),
+                tasks(job.tasks),
+            ]
+        };
+        let header =
+            ["id", "name", "user", "queue", "state", "priority", "submitted", "time", "tasks"];
+        terminal::report(json, &jobs, |jobs| terminal::headed(header, jobs.iter().map(row)))
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct ShowCommand {
+    id: u64,
+    /// The most attempts to list; those that did not succeed come first [default: 20, or 1000 in JSON]
+    #[arg(long, value_name = "N")]
+    attempts: Option<u32>,
+}
+
+impl ShowCommand {
+    pub(crate) async fn run(self, json: bool) -> Result<()> {
+        let attempts = self.attempts.unwrap_or(if json { 1_000 } else { 20 });
+        let answer = connect().await?.jobs().show(ShowRequest { id: self.id, attempts }).await;
+        terminal::report(json, &answer.map_err(Error::from)?.into_inner(), print_detail)
+    }
+}
+
+fn print_detail(detail: &JobDetail) -> Result<()> {
+    let job = detail.job.clone().unwrap_or_default();
+    let mut folders: Vec<_> = detail.stages.iter().map(|stage| &stage.cwd).collect();
+    folders.dedup();
+    terminal::fields([
+        ("job", format!("{} ({})", job.id, job.name)),
+        ("state", job.state().name().into()),
+        ("reason", job.reason.unwrap_or_default()),
+        ("tasks", tasks(job.tasks)),
+        ("user", job.user),
+        ("queue", job.queue),
+        ("priority", job.priority.to_string()),
+        ("labels", pairs(&job.labels)),
+        ("after", joined(&job.after)),
+        ("folder", joined(folders.into_iter().take(5))),
+        ("submitted", time(job.submitted)),
+        ("started", time(job.started)),
+        ("ended", time(job.ended)),
+        ("deadline", time(job.deadline)),
+    ])?;
+    print("")?;
+    let header = ["stage", "after", "tasks", "each needs", "command"];
+    terminal::headed(header, detail.stages.iter().map(stage_row))?;
+    if !detail.attempts.is_empty() {
+        print("")?;
+        let header = ["stage", "task", "attempt", "node", "state", "started", "time", "reason"];
+        terminal::headed(header, detail.attempts.iter().map(attempt_row))?;
+    }
+    if detail.more_attempts {
+        tell("there are more attempts; --attempts shows more");
+    }
+    Ok(())
+}
+
+fn stage_row(stage: &StageStatus) -> [String; 5] {
+    let needs = stage.resources.iter().map(|each| heddle_server::resources(each).to_string());
+    let needs = needs
+        .chain(Some(pairs(&stage.constraints)).filter(|text| !text.is_empty()))
+        .chain(stage.time_limit_ms.map(|limit| format!("up to {}", units::duration(limit))))
+        .chain(stage.gang.then(|| "as a gang".into()));
+    let quoter = shlex::Quoter::new().allow_nul(true);
+    let mut command = quoter.join(stage.command.iter().map(String::as_str)).unwrap_or_default();
+    if let Some((end, _)) = command.char_indices().nth(COMMAND_CHARS) {
+        command.replace_range(end.., "…");
+    }
+    [
+        stage.name.clone(),
+        joined(stage.after.iter().take(10)),
+        tasks(stage.tasks),
+        joined(needs),
+        command,
+    ]
+}
+
+fn attempt_row(attempt: &Attempt) -> [String; 8] {
+    let gpus = if attempt.gpus.is_empty() {
+        String::new()
+    } else {
+        format!(" (GPU {})", joined(&attempt.gpus))
+    };
+    [
+        attempt.stage.clone(),
+        attempt.task.to_string(),
+        attempt.attempt.to_string(),
+        attempt.node.clone() + &gpus,
+        attempt.state.clone(),
+        time(attempt.started),
+        elapsed(attempt.started, attempt.ended),
+        attempt.reason.clone().unwrap_or_default(),
+    ]
+}
+
+pub(crate) async fn why(id: u64, json: bool) -> Result<()> {
+    let answer = connect().await?.jobs().why(WhyRequest { id }).await.map_err(Error::from)?;
+    terminal::report(json, answer.get_ref(), |why| {
+        let verb = if why.state().has_ended() { "" } else { "is " };
+        print(format_args!("job {id} {verb}{}", why.state().name()))?;
+        why.reasons.iter().try_for_each(|reason| print(format_args!("  {}", plain(reason))))
+    })
+}
+
+pub(crate) async fn nodes(json: bool) -> Result<()> {
+    let answer = connect().await?.jobs().list_nodes(Empty {}).await.map_err(Error::from)?;
+    terminal::report(json, &answer.get_ref().nodes, |nodes| print_nodes(nodes))
+}
+
+pub(crate) fn print_nodes(nodes: &[Node]) -> Result<()> {
+    let row = |node: &Node| {
+        let (all, free) =
+            (node.capacity.clone().unwrap_or_default(), node.free.clone().unwrap_or_default());
+        let used = |amount: &dyn Fn(&Resources) -> u64, show: fn(u64) -> String| match amount(&all)
+        {
+            0 => "-".into(),
+            total => format!("{} of {}", show(total.saturating_sub(amount(&free))), show(total)),
+        };
+        let named = all.other.keys().map(|name| {
+            let amount = |r: &Resources| r.other.get(name).copied().unwrap_or(0);
+            format!("{} {name}", used(&amount, |n| n.to_string()))
+        });
+        [
+            node.name.clone(),
+            node.state.clone(),
+            node.running.to_string(),
+            used(&|r| r.cpu_millis, units::thousandths),
+            used(&|r| r.memory_mib, units::size),
+            used(&|r| r.gpu_millis, units::thousandths),
+            joined(named),
+            node.rack.clone(),
+            pairs(&node.labels),
+        ]
+    };
+    let header = ["name", "state", "tasks", "cpus", "memory", "gpus", "other", "rack", "labels"];
+    terminal::headed(header, nodes.iter().map(row))
+}

@@ -1,0 +1,123 @@
+//! One run of one task, and the ways in which it can end.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{AskId, AttemptId, Devices, Instant, Millis, NodeId};
+
+/// A task, with its record so far.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Task {
+    /// From 0.
+    pub index: u32,
+    /// From 1.
+    pub attempt: u32,
+    pub retries_used: u32,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Attempt {
+    pub id: AttemptId,
+    pub ask: AskId,
+    pub task: Task,
+    pub node: NodeId,
+    pub gpus: Devices,
+    pub started: Instant,
+    /// When its time limit runs out.
+    pub due: Option<Instant>,
+    /// Why it was told to stop. It keeps its resources until its node reports the end.
+    pub stopping: Option<Outcome>,
+}
+
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    strum::IntoStaticStr,
+    strum::EnumString,
+)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Outcome {
+    Succeeded,
+    Failed,
+    TimedOut,
+    Lost,
+    Cancelled,
+}
+
+/// What became of the task's process.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Exit {
+    Code(i32),
+    Signal(i32),
+    NotStarted(String),
+    /// Nobody knows how far it got.
+    Lost(String),
+}
+
+/// A node's word that an attempt, and everything that it started, is gone.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Report {
+    pub exit: Exit,
+    /// The order to stop reached it in time. If not, the exit is the task's own doing.
+    pub stopped: bool,
+    /// How long ago it ended, which matters after the host was down.
+    pub age: Millis,
+}
+
+impl Report {
+    pub fn new(exit: Exit) -> Self {
+        Self { exit, stopped: false, age: 0 }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ending {
+    pub outcome: Outcome,
+    pub exit: Exit,
+}
+
+impl Ending {
+    pub(crate) fn new(report: Report, stopping: Option<Outcome>) -> Self {
+        let outcome = match (stopping, &report.exit) {
+            (Some(cause), Exit::Lost(_)) => cause,
+            (Some(cause), _) if report.stopped => cause,
+            (_, Exit::Code(0)) => Outcome::Succeeded,
+            (_, Exit::Lost(_)) => Outcome::Lost,
+            _ => Outcome::Failed,
+        };
+        Self { outcome, exit: report.exit }
+    }
+
+    /// The status that a shell would give. It is 0 only for a success.
+    pub fn status(&self) -> i32 {
+        match self.exit {
+            Exit::Code(0) => i32::from(self.outcome != Outcome::Succeeded),
+            Exit::Code(code) => code,
+            Exit::Signal(signal) => signal.saturating_add(128),
+            Exit::NotStarted(_) => 127,
+            Exit::Lost(_) => 1,
+        }
+    }
+}
+
+/// Completes the sentence "the task …".
+impl fmt::Display for Ending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.outcome, &self.exit) {
+            (Outcome::TimedOut, _) => f.write_str("ran past its time limit"),
+            (Outcome::Cancelled, _) => f.write_str("was cancelled"),
+            (_, Exit::Code(code)) => write!(f, "exited with status {code}"),
+            (_, Exit::Signal(signal)) => write!(f, "was killed by signal {signal}"),
+            (_, Exit::NotStarted(cause)) => write!(f, "could not start: {cause}"),
+            (_, Exit::Lost(cause)) => write!(f, "was lost: {cause}"),
+        }
+    }
+}

@@ -1,0 +1,209 @@
+//! A job's way in and out: submission, changes, cancellation, and what each end sets off.
+
+use std::collections::BTreeSet;
+
+use super::{Cluster, SavedStage, journal::Note};
+use crate::{
+    AskId, Cancellation, Effect, Event, Instant, JobId, JobSpec, JobView, Outcome, SpecError,
+    Verdict,
+    job::{Job, Stage},
+};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum JobError {
+    /// The core forgets a job when it ends, so only the store can tell which of the two it is.
+    #[error("job {0} has ended, or never existed")]
+    NotLive(JobId),
+}
+
+impl Cluster {
+    pub fn submit(&mut self, spec: JobSpec) -> Result<JobId, SpecError> {
+        spec.check()?;
+        if let Some(&parent) = spec.after.iter().find(|parent| !self.has_job(**parent)) {
+            return Err(SpecError::UnknownParent(parent));
+        }
+        let id = JobId(self.last_job.0 + 1);
+        self.insert_job(id, spec, self.now, Vec::new());
+        Ok(id)
+    }
+
+    /// `saved` is empty for a new job, and otherwise has an entry for each stage.
+    pub(super) fn insert_job(
+        &mut self,
+        id: JobId,
+        spec: JobSpec,
+        submitted: Instant,
+        saved: Vec<SavedStage>,
+    ) {
+        let JobSpec { owner, queue, priority, deadline, labels, after, stages } = spec;
+        let mut saved = saved.into_iter();
+        let stages = (0..).zip(stages).map(|(index, spec)| {
+            let SavedStage { progress, requeued } = saved.next().unwrap_or_default();
+            Stage {
+                shape: self.shapes.acquire(AskId::new(id, index), &spec, &mut self.fleet),
+                spec,
+                progress,
+                requeued: requeued.into(),
+                running: BTreeSet::new(),
+                dependents: Vec::new(),
+                waits_for: 0,
+                closed: false,
+                listed: false,
+                untold: false,
+                unsaved: false,
+            }
+        });
+        let mut stages: Box<[Stage]> = stages.collect();
+        for index in 0..stages.len() {
+            for earlier in stages[index].spec.after.clone() {
+                stages[earlier as usize].dependents.push(index as u32);
+                stages[index].waits_for += u32::from(!stages[earlier as usize].has_succeeded());
+            }
+        }
+        for stage in stages.iter_mut().filter(|stage| stage.is_over()) {
+            stage.closed = true;
+            self.shapes.release(stage.shape, &mut self.fleet);
+        }
+        let mut parents = BTreeSet::new();
+        for parent in after {
+            if let Some(job) = self.jobs.get_mut(&parent) {
+                job.children.insert(id);
+                parents.insert(parent);
+            }
+        }
+        let job = Job {
+            view: JobView { id, owner, queue, priority, submitted, deadline, labels },
+            unfinished_stages: stages.iter().filter(|stage| !stage.closed).count() as u32,
+            stages,
+            parents,
+            children: BTreeSet::new(),
+            verdict: None,
+            announced: false,
+        };
+        self.stage_count += job.stages.len();
+        self.jobs.insert(id, Box::new(job));
+        self.last_job = self.last_job.max(id);
+        self.job_changed(id);
+    }
+
+    pub fn set_priority(&mut self, id: JobId, priority: i32) -> Result<(), JobError> {
+        self.jobs.get_mut(&id).ok_or(JobError::NotLive(id))?.view.priority = priority;
+        self.job_changed(id);
+        Ok(())
+    }
+
+    fn job_changed(&mut self, id: JobId) {
+        self.needs_round = true;
+        self.notes.push(Note::Job(id));
+        self.asks_of(id).for_each(|ask| self.touch(ask));
+    }
+
+    pub fn stage_count(&self, job: JobId) -> usize {
+        self.jobs.get(&job).map_or(0, |job| job.stages.len())
+    }
+
+    pub(super) fn asks_of(&self, job: JobId) -> impl Iterator<Item = AskId> + use<> {
+        (0..self.stage_count(job) as u32).map(move |stage| AskId::new(job, stage))
+    }
+
+    /// Drops the job's waiting tasks and stops its running ones. It ends when they have.
+    pub fn cancel(&mut self, id: JobId, cause: Cancellation) -> Result<(), JobError> {
+        if !self.has_job(id) {
+            return Err(JobError::NotLive(id));
+        }
+        let mut changed = Vec::new();
+        self.call_off(id, cause, &mut changed);
+        self.settle(changed);
+        Ok(())
+    }
+
+    fn call_off(&mut self, id: JobId, cause: Cancellation, changed: &mut Vec<AskId>) {
+        self.needs_round = true;
+        if self.jobs.get(&id).is_none_or(|job| job.is_cancelled()) {
+            return;
+        }
+        self.judge(id, Verdict::Cancelled(cause));
+        for ask in self.asks_of(id) {
+            if let Some(stage) = self.stage_mut(ask) {
+                stage.abandon();
+                self.stop_stage(ask, Outcome::Cancelled);
+                changed.push(ask);
+            }
+        }
+    }
+
+    pub(super) fn judge(&mut self, id: JobId, verdict: Verdict) {
+        if let Some(job) = self.jobs.get_mut(&id) {
+            job.verdict = Some(Box::new(verdict.clone()));
+            self.effects.push(Effect::Judged { job: id, verdict });
+        }
+    }
+
+    /// Follows changes to these stages through to every stage and job that they end or release.
+    /// It uses a work list, since a chain of dependencies can be deeper than any stack.
+    pub(super) fn settle(&mut self, mut changed: Vec<AskId>) {
+        while let Some(ask) = changed.pop() {
+            self.progressed(ask);
+            if self.stage(ask).is_some_and(|(_, stage)| stage.is_over()) {
+                self.close_stage(ask, &mut changed);
+            }
+        }
+    }
+
+    fn close_stage(&mut self, ask: AskId, changed: &mut Vec<AskId>) {
+        let Some(job) = self.jobs.get_mut(&ask.job()) else { return };
+        let stage = &mut job.stages[ask.stage() as usize];
+        stage.closed = true;
+        self.effects.push(Effect::Progressed { ask, progress: stage.progress });
+        self.shapes.release(stage.shape, &mut self.fleet);
+        let succeeded = stage.has_succeeded();
+        for index in std::mem::take(&mut stage.dependents) {
+            let dependent = &mut job.stages[index as usize];
+            if succeeded {
+                dependent.waits_for -= 1;
+                if dependent.waits_for > 0 {
+                    continue;
+                }
+                dependent.progress.released = Some(self.now);
+            } else {
+                dependent.abandon();
+            }
+            changed.push(AskId::new(ask.job(), index));
+        }
+        job.unfinished_stages -= 1;
+        let is_last = job.unfinished_stages == 0;
+        if job.announced {
+            self.tell(Event::AskRemoved(ask));
+        }
+        if is_last {
+            self.close_job(ask.job(), changed);
+        }
+    }
+
+    fn close_job(&mut self, id: JobId, changed: &mut Vec<AskId>) {
+        let Some(job) = self.jobs.remove(&id) else { return };
+        self.stage_count -= job.stages.len();
+        let verdict = job.verdict.map(|verdict| *verdict);
+        self.effects.push(Effect::JobEnded { job: id, verdict: verdict.clone() });
+        if job.announced {
+            self.tell(Event::JobRemoved(id));
+        }
+        for parent in &job.parents {
+            if let Some(parent) = self.jobs.get_mut(parent) {
+                parent.children.remove(&id);
+            }
+        }
+        for child_id in job.children {
+            let Some(child) = self.jobs.get_mut(&child_id) else { continue };
+            child.parents.remove(&id);
+            if let Some(verdict) = &verdict {
+                self.call_off(child_id, verdict.for_children(id), changed);
+            } else if child.parents.is_empty() {
+                for (index, stage) in (0..).zip(&mut child.stages).filter(|s| s.1.waits_for == 0) {
+                    stage.progress.released = Some(self.now);
+                    changed.push(AskId::new(child_id, index));
+                }
+            }
+        }
+    }
+}

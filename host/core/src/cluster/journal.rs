@@ -1,0 +1,114 @@
+//! Collects changes for policies and for the store. An ask that changes often is sent once.
+
+use super::Cluster;
+use crate::{
+    AskId, AskView, Effect, Event, JobId,
+    job::{Job, Stage},
+};
+
+pub(super) enum Note {
+    /// These two are filled in when they are taken, so that they carry the latest state.
+    Job(JobId),
+    Ask(AskId),
+    Event(Event),
+}
+
+impl Cluster {
+    /// What policies have not yet been told, in order.
+    pub fn take_events(&mut self) -> Vec<Event> {
+        self.review_shapes();
+        let mut notes = std::mem::take(&mut self.notes);
+        let events = notes.drain(..).filter_map(|note| self.event_for(note)).collect();
+        notes.shrink_to(1_024);
+        self.notes = notes;
+        events
+    }
+
+    fn event_for(&mut self, note: Note) -> Option<Event> {
+        match note {
+            Note::Job(id) => {
+                let job = self.jobs.get_mut(&id)?;
+                job.announced = true;
+                Some(Event::JobChanged(job.view.clone()))
+            }
+            Note::Ask(ask) => {
+                self.stage_mut(ask)?.untold = false;
+                let (job, stage) = self.stage(ask)?;
+                Some(Event::AskChanged(self.ask_view(ask, job, stage)))
+            }
+            Note::Event(event) => Some(event),
+        }
+    }
+
+    /// What has not yet been stored and acted on, in order.
+    pub fn take_effects(&mut self) -> Vec<Effect> {
+        while let Some(ask) = self.unsaved.pop() {
+            if let Some(stage) = self.stage_mut(ask) {
+                stage.unsaved = false;
+                let progress = stage.progress;
+                self.effects.push(Effect::Progressed { ask, progress });
+            }
+        }
+        std::mem::take(&mut self.effects)
+    }
+
+    pub(super) fn tell(&mut self, event: Event) {
+        self.notes.push(Note::Event(event));
+    }
+
+    /// Call after any change to what policies know of an ask.
+    pub(super) fn touch(&mut self, ask: AskId) {
+        self.touch_and(ask, false);
+    }
+
+    /// Call after any change to a stage's progress.
+    pub(super) fn progressed(&mut self, ask: AskId) {
+        self.touch_and(ask, true);
+    }
+
+    fn touch_and(&mut self, ask: AskId, save: bool) {
+        let Some(job) = self.jobs.get_mut(&ask.job()) else { return };
+        let waits = job.ready(&job.stages[ask.stage() as usize]) > 0;
+        let stage = &mut job.stages[ask.stage() as usize];
+        if stage.closed {
+            return;
+        }
+        if std::mem::replace(&mut stage.listed, waits) != waits {
+            let waiting = &mut self.shapes[stage.shape].waiting;
+            if waits {
+                waiting.insert(ask);
+                self.waiting_asks += 1;
+            } else {
+                waiting.remove(&ask);
+                self.waiting_asks -= 1;
+            }
+        }
+        if !std::mem::replace(&mut stage.untold, true) {
+            self.notes.push(Note::Ask(ask));
+        }
+        if save && !std::mem::replace(&mut stage.unsaved, true) {
+            self.unsaved.push(ask);
+        }
+    }
+
+    pub(super) fn ask_view(&self, id: AskId, job: &Job, stage: &Stage) -> AskView {
+        let pending = if self.shapes[stage.shape].holdable { job.ready(stage) } else { 0 };
+        let earlier = if stage.waits_for > 0 { &*stage.spec.after } else { &[] };
+        let unfinished = earlier.iter().filter(|&&s| !job.stages[s as usize].closed);
+        AskView {
+            id,
+            shape: stage.shape,
+            each: stage.spec.each.clone(),
+            priority: job.view.priority,
+            after: unfinished.map(|&s| AskId::new(id.job(), s)).collect(),
+            waiting_since: stage.progress.released.unwrap_or(job.view.submitted),
+            pending,
+            blocked: stage.unstarted() - pending,
+            running: stage.progress.running,
+            finished: stage.progress.ended(),
+            gang: stage.spec.gang,
+            time_limit: stage.spec.time_limit,
+            expected_duration: stage.mean_run_time().or(stage.spec.estimate),
+        }
+    }
+}

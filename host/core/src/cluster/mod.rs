@@ -1,0 +1,171 @@
+//! The state machine. Each submodule holds one group of its operations.
+
+mod invariants;
+mod jobs;
+mod journal;
+mod nodes;
+mod place;
+mod replay;
+mod reserve;
+mod restore;
+mod tasks;
+mod why;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+pub use jobs::JobError;
+pub use place::{Candidate, Opening, Refusal, Started, Target};
+pub use replay::Replay;
+pub use restore::{RestoreError, SavedJob, SavedStage};
+pub use why::Wait;
+
+use crate::{
+    AskId, Attempt, AttemptId, Effect, Instant, JobId, Millis, Node, NodeId, Outcome, Topics,
+    fleet::Fleet,
+    history::History,
+    job::{Job, Stage},
+    shape::Shapes,
+    units::MINUTE,
+};
+
+#[derive(Debug, Clone, Copy)]
+pub struct Settings {
+    /// How long a node may be unreachable before its tasks are given up.
+    pub node_lost_after: Millis,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { node_lost_after: 10 * MINUTE }
+    }
+}
+
+/// All unfinished work and all nodes.
+#[derive(Default)]
+pub struct Cluster {
+    settings: Settings,
+    now: Instant,
+    jobs: BTreeMap<JobId, Box<Job>>,
+    attempts: BTreeMap<AttemptId, Attempt>,
+    fleet: Fleet,
+    shapes: Shapes,
+    history: History,
+    reservations: reserve::Reservations,
+    last_job: JobId,
+    last_attempt: AttemptId,
+    /// Attempts with a time limit, by when it runs out.
+    due: BTreeSet<(Instant, AttemptId)>,
+    /// Every limit up to this one has been enforced.
+    enforced: (Instant, AttemptId),
+    /// Unreachable nodes, by when they count as lost.
+    silent: BTreeSet<(Instant, NodeId)>,
+    stage_count: usize,
+    /// How many asks have tasks that wait only for room.
+    waiting_asks: usize,
+    /// Nodes came or went, so which shapes can be held must be worked out again.
+    fleet_changed: bool,
+    needs_round: bool,
+    notes: Vec<journal::Note>,
+    unsaved: Vec<AskId>,
+    effects: Vec<Effect>,
+}
+
+impl Cluster {
+    pub fn new(settings: Settings) -> Self {
+        Self { settings, ..Self::default() }
+    }
+
+    pub fn now(&self) -> Instant {
+        self.now
+    }
+
+    /// Moves the clock forward, and acts on time limits and silent nodes.
+    pub fn advance(&mut self, now: Instant) {
+        self.now = self.now.max(now);
+        while let Some(next) = self.next_limit().filter(|(due, _)| *due <= self.now) {
+            self.enforced = next;
+            self.stop(next.1, Outcome::TimedOut);
+        }
+        while let Some(&(_, node)) = self.silent.first().filter(|(lost, _)| *lost <= self.now) {
+            self.lose_node(node, "its node stayed unreachable");
+        }
+    }
+
+    fn next_limit(&self) -> Option<(Instant, AttemptId)> {
+        let (due, attempt) = self.enforced;
+        self.due.range((due, AttemptId(attempt.0 + 1))..).next().copied()
+    }
+
+    /// When [`Self::advance`] next has something to do.
+    pub fn next_timer(&self) -> Option<Instant> {
+        let limit = self.next_limit().map(|(due, _)| due);
+        limit.into_iter().chain(self.silent.first().map(|(lost, _)| *lost)).min()
+    }
+
+    /// Whether anything changed since the last round began, other than by the policy's own acts.
+    pub fn needs_round(&self) -> bool {
+        self.needs_round
+    }
+
+    pub fn has_waiting_work(&self) -> bool {
+        self.waiting_asks > 0
+    }
+
+    pub fn has_job(&self, job: JobId) -> bool {
+        self.jobs.contains_key(&job)
+    }
+
+    pub fn job_count(&self) -> usize {
+        self.jobs.len()
+    }
+
+    /// How many things a policy with these topics has to keep track of.
+    pub fn size(&self, topics: Topics) -> usize {
+        let if_wanted = |wanted: bool, count: usize| if wanted { count } else { 0 };
+        self.stage_count
+            + self.attempts.len()
+            + self.fleet.nodes.len()
+            + if_wanted(topics.usage, self.history.usage_count)
+            + if_wanted(topics.runs, self.history.user_count())
+    }
+
+    pub fn attempt(&self, id: AttemptId) -> Option<&Attempt> {
+        self.attempts.get(&id)
+    }
+
+    pub fn attempt_count(&self) -> usize {
+        self.attempts.len()
+    }
+
+    pub fn last_attempt(&self) -> AttemptId {
+        self.last_attempt
+    }
+
+    pub fn nodes(&self) -> &[Node] {
+        &self.fleet.nodes
+    }
+
+    pub fn node(&self, id: NodeId) -> Option<&Node> {
+        self.fleet.get(id)
+    }
+
+    pub fn node_named(&self, name: &str) -> Option<&Node> {
+        self.fleet.get(self.fleet.find(name)?)
+    }
+
+    /// Tasks of the ask that wait only for room.
+    pub fn pending(&self, ask: AskId) -> u32 {
+        self.stage(ask).map_or(0, |(job, stage)| job.ready(stage))
+    }
+
+    /// A stage that has not ended.
+    fn stage(&self, ask: AskId) -> Option<(&Job, &Stage)> {
+        let job = self.jobs.get(&ask.job())?;
+        job.stages.get(ask.stage() as usize).filter(|stage| !stage.closed).map(|s| (&**job, s))
+    }
+
+    fn stage_mut(&mut self, ask: AskId) -> Option<&mut Stage> {
+        let job = self.jobs.get_mut(&ask.job())?;
+        job.stages.get_mut(ask.stage() as usize).filter(|stage| !stage.closed)
+    }
+}

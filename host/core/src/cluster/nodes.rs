@@ -1,0 +1,88 @@
+//! Nodes joining, falling silent and being given up.
+
+use std::sync::Arc;
+
+use super::Cluster;
+use crate::{Event, Exit, NodeId, NodeSpec, NodeState, Report, SpecError, resources::Room};
+
+impl Cluster {
+    /// Adds the node, or updates the one of that name, which keeps its running tasks.
+    /// It is unreachable until [`Self::node_ready`].
+    pub fn describe_node(&mut self, spec: NodeSpec) -> Result<NodeId, SpecError> {
+        spec.check()?;
+        let spec = Arc::new(spec);
+        let id = self.fleet.find(&spec.name).unwrap_or_else(|| self.fleet.add(spec.clone()));
+        self.set_node_state(id, NodeState::Unreachable { since: self.now });
+        let free = self.room_left(id, &spec);
+        let node = self.fleet.node_mut(id);
+        (node.shrunk, node.free, node.spec) = (free.is_overdrawn(), free, spec);
+        Ok(id)
+    }
+
+    /// What a node of this size has left, beside the tasks that run on `id`.
+    pub(super) fn room_left(&self, id: NodeId, spec: &NodeSpec) -> Room {
+        let mut room = Room::empty_node(&spec.capacity);
+        for attempt in self.fleet[id].attempts().filter_map(|attempt| self.attempt(attempt)) {
+            if let Some((_, stage)) = self.stage(attempt.ask) {
+                room.take(&stage.spec.each, &attempt.gpus);
+            }
+        }
+        room
+    }
+
+    pub fn node_ready(&mut self, id: NodeId) {
+        if self.node(id).is_some_and(|node| node.state != NodeState::Ready) {
+            self.set_node_state(id, NodeState::Ready);
+        }
+    }
+
+    /// The node takes no new work, and is lost unless it is back in time.
+    pub fn node_unreachable(&mut self, id: NodeId) {
+        if self.node(id).is_some_and(|node| node.state == NodeState::Ready) {
+            self.set_node_state(id, NodeState::Unreachable { since: self.now });
+        }
+    }
+
+    /// Gives up the node and every task on it.
+    pub fn lose_node(&mut self, id: NodeId, cause: &str) {
+        let Some(node) = self.node(id) else { return };
+        let attempts: Vec<_> = node.attempts().collect();
+        self.set_node_state(id, NodeState::Lost);
+        for attempt in attempts {
+            self.attempt_ended(attempt, Report::new(Exit::Lost(cause.into())));
+        }
+    }
+
+    fn set_node_state(&mut self, id: NodeId, state: NodeState) {
+        let patience = self.settings.node_lost_after;
+        match self.fleet[id].state {
+            NodeState::Ready => self.tell(Event::NodeRemoved(id)),
+            NodeState::Unreachable { since } => _ = self.silent.remove(&(since + patience, id)),
+            NodeState::Lost => {}
+        }
+        match state {
+            NodeState::Ready => self.tell(Event::NodeChanged(id, self.fleet[id].spec.clone())),
+            NodeState::Unreachable { since } => _ = self.silent.insert((since + patience, id)),
+            NodeState::Lost => {}
+        }
+        self.fleet.set_state(id, state);
+        self.fleet_changed = true;
+        self.needs_round = true;
+    }
+
+    /// Works out again which shapes the ready nodes could hold, once for a whole batch of changes.
+    pub(super) fn review_shapes(&mut self) {
+        if !std::mem::take(&mut self.fleet_changed) {
+            return;
+        }
+        let mut affected = Vec::new();
+        for shape in self.shapes.all.values_mut() {
+            let holdable = shape.could_be_held(&self.fleet);
+            if std::mem::replace(&mut shape.holdable, holdable) != holdable {
+                affected.extend(&shape.waiting);
+            }
+        }
+        affected.sort_unstable();
+        affected.into_iter().for_each(|ask| self.touch(ask));
+    }
+}

@@ -1,0 +1,286 @@
+//! A policy's questions about room, and its orders to start tasks. Every order is checked here.
+
+use std::ops::ControlFlow;
+
+use smallvec::SmallVec;
+
+use super::Cluster;
+use crate::{
+    AskId, AttemptId, Devices, Instant, Millis, NodeId, Resources, ShapeId,
+    fleet::Fleet,
+    pool::Order,
+    shape::{Layout, Shape},
+};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Target {
+    /// The fullest nodes that have room, which keeps large gaps for large tasks.
+    Pack,
+    /// The emptiest nodes.
+    Spread,
+    /// With no devices listed, the core picks them.
+    On { node: NodeId, gpus: Vec<u32> },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Refusal {
+    NoRoom,
+    /// There is room, but it is held for another ask.
+    Reserved,
+    NothingPending,
+    UnknownId,
+    NotAllowed,
+}
+
+impl Refusal {
+    /// Whether the policy should have known better. It cannot know where there is room.
+    pub fn is_mistake(self) -> bool {
+        !matches!(self, Self::NoRoom | Self::Reserved)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Started {
+    pub attempt: AttemptId,
+    pub node: NodeId,
+}
+
+/// A waiting shape that can start now.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Opening {
+    pub shape: ShapeId,
+    /// Only for work that ends within this time, because the room is reserved from then on.
+    pub within: Option<Millis>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Candidate {
+    pub node: NodeId,
+    pub free: Resources,
+    pub free_millis_by_gpu: Vec<u32>,
+}
+
+/// How many tasks go on which node.
+pub(super) type Allotment = SmallVec<[(NodeId, u32); 2]>;
+
+/// Work to place, as reservations see it.
+#[derive(Clone, Copy)]
+pub(super) struct Claim {
+    pub(super) ask: Option<AskId>,
+    pub(super) ends: Option<Instant>,
+}
+
+/// Finds room for up to `wanted` tasks, and at least a whole gang.
+pub(super) fn allot(
+    shape: &mut Shape,
+    fleet: &Fleet,
+    claim: Claim,
+    order: Order,
+    wanted: u32,
+) -> Result<Allotment, Refusal> {
+    let mut allotment = Allotment::new();
+    let (mut missing, mut free) = (wanted, 0_u32);
+    shape.search(fleet, order, |shape, node| {
+        let slots = shape.slots(node.id, &node.usable(claim.ask, claim.ends));
+        let is_held = node.hold.is_some();
+        free = free.saturating_add(if is_held { shape.slots(node.id, &node.free) } else { slots });
+        if slots > 0 {
+            allotment.push((node.id, slots.min(missing)));
+            missing -= slots.min(missing);
+        }
+        if missing == 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    });
+    match shape.need.members() {
+        members if wanted - missing >= members => Ok(allotment),
+        members if free >= members => Err(Refusal::Reserved),
+        _ => Err(Refusal::NoRoom),
+    }
+}
+
+/// The fullest single node that holds the whole gang, or else as few nodes as possible.
+fn pack_gang(shape: &mut Shape, fleet: &Fleet, claim: Claim) -> Result<Allotment, Refusal> {
+    let members = shape.need.members();
+    let mut allotment = allot(shape, fleet, claim, Order::EmptiestFirst, members)?;
+    if allotment.len() == 1 {
+        shape.search(fleet, Order::FullestFirst, |shape, node| {
+            if shape.slots(node.id, &node.usable(claim.ask, claim.ends)) < members {
+                return ControlFlow::Continue(());
+            }
+            allotment[0].0 = node.id;
+            ControlFlow::Break(())
+        });
+    }
+    Ok(allotment)
+}
+
+impl Cluster {
+    /// The waiting shapes that can start now, given this round's reservations so far.
+    pub fn openings(&mut self) -> Vec<Opening> {
+        let mut openings = Vec::new();
+        let deadlines = self.reservations.start_times();
+        for (&id, shape) in &mut self.shapes.all {
+            if shape.waiting.is_empty() || !shape.holdable {
+                continue;
+            }
+            let members = shape.need.members();
+            // From unlimited work down to the shortest window, while only reservations object.
+            for ends in [None].into_iter().chain(deadlines.iter().copied().map(Some)) {
+                let claim = Claim { ask: None, ends };
+                match allot(shape, &self.fleet, claim, Order::EmptiestFirst, members) {
+                    Err(Refusal::Reserved) => continue,
+                    Err(_) => {}
+                    Ok(_) => {
+                        let within = ends.map(|ends| ends.saturating_sub(self.now));
+                        openings.push(Opening { shape: id, within });
+                    }
+                }
+                break;
+            }
+        }
+        // A hash table's order depends on its past, which a restart forgets.
+        openings.sort_unstable_by_key(|opening| opening.shape);
+        openings
+    }
+
+    /// The ask's shape, how many of its tasks wait, and its claim.
+    pub(super) fn request(
+        &self,
+        ask: AskId,
+        expected: Option<Millis>,
+    ) -> Result<(ShapeId, u32, Claim), Refusal> {
+        let (job, stage) = self.stage(ask).ok_or(Refusal::UnknownId)?;
+        let ends = expected.or(stage.spec.time_limit).map(|time| self.now.saturating_add(time));
+        match job.ready(stage) {
+            0 => Err(Refusal::NothingPending),
+            pending => Ok((stage.shape, pending, Claim { ask: Some(ask), ends })),
+        }
+    }
+
+    /// Starts up to `at_most` tasks. A gang starts whole or not at all.
+    /// `expected` stands in for the time limit when this round's reservations are checked.
+    pub fn place(
+        &mut self,
+        ask: AskId,
+        target: &Target,
+        at_most: u32,
+        expected: Option<Millis>,
+    ) -> Result<Vec<Started>, Refusal> {
+        let (id, pending, claim) = self.request(ask, expected)?;
+        let wanted = at_most.min(pending);
+        let (shape, fleet) = (&mut self.shapes[id], &self.fleet);
+        if wanted < shape.need.members() {
+            return Err(Refusal::NotAllowed);
+        }
+        let mut pinned = None;
+        let allotment = match (target, &shape.need.layout) {
+            (Target::On { node, gpus }, _) => {
+                let (count, devices) = pin(shape, fleet, claim, *node, gpus)?;
+                pinned = devices;
+                smallvec::smallvec![(*node, count.min(wanted))]
+            }
+            (Target::Pack, Layout::Gang { per_node: None, .. }) => pack_gang(shape, fleet, claim)?,
+            (Target::Pack, _) => allot(shape, fleet, claim, Order::FullestFirst, wanted)?,
+            (Target::Spread, Layout::Gang { per_node: Some(_), .. }) => {
+                allot(shape, fleet, claim, Order::EmptiestFirst, wanted)?
+            }
+            (Target::Spread, _) => return self.spread(ask, id, claim, wanted),
+        };
+        let tasks = allotment.iter().flat_map(|&(node, count)| (0..count).map(move |_| node));
+        Ok(tasks.filter_map(|node| self.start_on(ask, id, claim, node, pinned.take())).collect())
+    }
+
+    fn spread(
+        &mut self,
+        ask: AskId,
+        id: ShapeId,
+        claim: Claim,
+        wanted: u32,
+    ) -> Result<Vec<Started>, Refusal> {
+        let all = allot(&mut self.shapes[id], &self.fleet, claim, Order::EmptiestFirst, wanted)?;
+        let mut started = Vec::new();
+        for _ in 0..all.iter().map(|(_, count)| count).sum() {
+            let mut emptiest = None;
+            self.shapes[id].search(&self.fleet, Order::EmptiestFirst, |shape, node| {
+                if shape.slots(node.id, &node.usable(claim.ask, claim.ends)) == 0 {
+                    return ControlFlow::Continue(());
+                }
+                emptiest = Some(node.id);
+                ControlFlow::Break(())
+            });
+            started.extend(emptiest.and_then(|node| self.start_on(ask, id, claim, node, None)));
+        }
+        Ok(started)
+    }
+
+    fn start_on(
+        &mut self,
+        ask: AskId,
+        shape: ShapeId,
+        claim: Claim,
+        node: NodeId,
+        pinned: Option<Devices>,
+    ) -> Option<Started> {
+        let each = &self.shapes[shape].need.each;
+        let place = self.fleet.node_mut(node);
+        let gpus = pinned.unwrap_or_else(|| place.usable(claim.ask, claim.ends).pick_gpus(each));
+        if let Some(hold) = place.hold.as_mut().filter(|hold| hold.binds(claim.ask, claim.ends)) {
+            hold.spare.take(each, &gpus);
+        }
+        self.reservations.fulfil(ask);
+        Some(Started { attempt: self.start(ask, node, gpus)?, node })
+    }
+
+    /// Up to `limit` nodes where a task of the ask can start now, fullest first.
+    /// Of nodes that differ only in name, it gives one.
+    pub fn candidates(&mut self, ask: AskId, limit: u32) -> Vec<Candidate> {
+        let mut found: Vec<Candidate> = Vec::new();
+        let Ok((shape, _, claim)) = self.request(ask, None) else { return found };
+        let fleet = &self.fleet;
+        self.shapes[shape].search(fleet, Order::FullestFirst, |shape, node| {
+            if found.len() >= limit as usize {
+                return ControlFlow::Break(());
+            }
+            let is_twin = found.last().map(|last| &fleet[last.node]).is_some_and(|last| {
+                let (a, b) = (&last.spec, &node.spec);
+                last.free == node.free
+                    && (&a.capacity, &a.rack, &a.labels) == (&b.capacity, &b.rack, &b.labels)
+            });
+            if !is_twin && shape.slots(node.id, &node.usable(claim.ask, claim.ends)) > 0 {
+                let (free, free_millis_by_gpu) = (node.free(), node.free_millis_by_gpu());
+                found.push(Candidate { node: node.id, free, free_millis_by_gpu });
+            }
+            ControlFlow::Continue(())
+        });
+        found
+    }
+}
+
+/// Checks a node, and perhaps devices, that the policy chose. Gives how many tasks may go there.
+fn pin(
+    shape: &Shape,
+    fleet: &Fleet,
+    claim: Claim,
+    node: NodeId,
+    gpus: &[u32],
+) -> Result<(u32, Option<Devices>), Refusal> {
+    let node = fleet.get(node).ok_or(Refusal::UnknownId)?;
+    let members = shape.need.members();
+    if !node.pools.contains(&shape.pool) || (members > 1 && !gpus.is_empty()) {
+        return Err(Refusal::NotAllowed);
+    }
+    let usable = node.usable(claim.ask, claim.ends);
+    let slots = shape.slots(node.id, &usable);
+    if slots < members {
+        let is_held = shape.slots(node.id, &node.free) >= members;
+        return Err(if is_held { Refusal::Reserved } else { Refusal::NoRoom });
+    }
+    if gpus.is_empty() {
+        return Ok((slots, None));
+    }
+    let devices: Result<Devices, _> = gpus.iter().map(|&gpu| u16::try_from(gpu)).collect();
+    let mut devices = devices.map_err(|_| Refusal::NotAllowed)?;
+    devices.sort_unstable();
+    let is_valid = usable.offers_gpus(&shape.need.each, &devices);
+    is_valid.then_some((1, Some(devices))).ok_or(Refusal::NotAllowed)
+}

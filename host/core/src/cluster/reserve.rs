@@ -1,0 +1,224 @@
+//! Reservations, which keep a stream of small tasks from starving a large one.
+//!
+//! A reservation binds for one round. An ask that is reserved again in the next round keeps its
+//! nodes, so that they drain and so that a round pays only for those nodes.
+
+use std::{collections::BTreeMap, ops::ControlFlow};
+
+use rustc_hash::FxHashMap;
+
+use super::{Cluster, Refusal, place::Allotment};
+use crate::{
+    AskId, Attempt, AttemptId, Instant, Millis, NodeId, NodeState, ShapeId, node::Hold,
+    pool::Order, resources::Room, units::MINUTE,
+};
+
+/// With no time limits to go by, the chosen nodes may be running something endless. They are
+/// chosen afresh after this long, and then at doubling intervals, so a slow drain still ends.
+const FIRST_REVIEW: Millis = MINUTE;
+/// A search that found nothing is repeated once there has been a start for this many of its steps.
+const STEPS_PER_START: u64 = 8;
+
+struct Plan {
+    /// Empty while a patient reservation holds nothing.
+    nodes: Allotment,
+    /// When time limits guarantee the start.
+    until: Option<Instant>,
+    made: Instant,
+    review_at: Instant,
+    /// The last attempt that started before the ask was first reserved.
+    senior: AttemptId,
+    search_again_at: AttemptId,
+}
+
+#[derive(Default)]
+pub(super) struct Reservations {
+    current: BTreeMap<AskId, Plan>,
+    previous: BTreeMap<AskId, Plan>,
+    held: Vec<NodeId>,
+}
+
+impl Reservations {
+    /// When this round's reservations start, latest first.
+    pub(super) fn start_times(&self) -> Vec<Instant> {
+        let mut times: Vec<_> = self.current.values().filter_map(|plan| plan.until).collect();
+        times.sort_unstable_by(|a, b| b.cmp(a));
+        times.dedup();
+        times
+    }
+
+    /// The ask started a task, so its next one gets a plan of its own.
+    pub(super) fn fulfil(&mut self, ask: AskId) {
+        self.previous.remove(&ask);
+        self.current.remove(&ask);
+    }
+
+    /// Whether the ask is reserved, and if so when it can start.
+    pub(super) fn start_of(&self, ask: AskId) -> Option<Option<Instant>> {
+        self.current.get(&ask).map(|plan| plan.until)
+    }
+
+    pub(super) fn held(&self) -> &[NodeId] {
+        &self.held
+    }
+}
+
+impl Cluster {
+    /// Lifts the last round's reservations.
+    pub fn begin_round(&mut self) {
+        self.review_shapes();
+        self.needs_round = false;
+        for node in self.reservations.held.drain(..) {
+            self.fleet.node_mut(node).hold = None;
+        }
+        self.reservations.previous = std::mem::take(&mut self.reservations.current);
+    }
+
+    /// For the rest of the round, refuses placements that would delay the ask's next task, or its
+    /// gang. Says when it can start, if time limits tell.
+    ///
+    /// If they don't, a `patient` reservation holds nothing for as long as tasks older than itself
+    /// are in the way regardless. The ask then waits for one more generation of tasks at most.
+    pub fn reserve(&mut self, ask: AskId, patient: bool) -> Result<Option<Instant>, Refusal> {
+        let (shape, ..) = self.request(ask, None)?;
+        if let Some(until) = self.reservations.start_of(ask) {
+            return Ok(until);
+        }
+        if !self.shapes[shape].holdable {
+            return Err(Refusal::NoRoom);
+        }
+        let mut plan = self.reservations.previous.remove(&ask).unwrap_or_else(|| Plan {
+            nodes: Allotment::new(),
+            until: None,
+            made: self.now,
+            review_at: 0,
+            senior: self.last_attempt,
+            search_again_at: AttemptId(0),
+        });
+        if !self.renew(shape, &mut plan) {
+            self.choose_nodes(shape, &mut plan, patient);
+        }
+        if plan.nodes.is_empty() && !patient {
+            let is_held = !self.reservations.held.is_empty();
+            return Err(if is_held { Refusal::Reserved } else { Refusal::NoRoom });
+        }
+        for &(node, members) in &plan.nodes {
+            self.hold(ask, shape, node, members, plan.until);
+        }
+        let until = plan.until;
+        self.reservations.current.insert(ask, plan);
+        Ok(until)
+    }
+
+    /// Brings last round's plan up to date, if it still serves.
+    fn renew(&self, shape: ShapeId, plan: &mut Plan) -> bool {
+        if plan.nodes.is_empty() {
+            return self.last_attempt < plan.search_again_at;
+        }
+        if !plan.nodes.iter().all(|&(node, _)| self.can_hold(shape, node)) {
+            return false;
+        }
+        plan.until = self.start_time(shape, &plan.nodes);
+        plan.until.is_some() || self.now < plan.review_at
+    }
+
+    fn can_hold(&self, shape: ShapeId, node: NodeId) -> bool {
+        let node = &self.fleet[node];
+        node.state == NodeState::Ready
+            && node.hold.is_none()
+            && node.pools.contains(&self.shapes[shape].pool)
+    }
+
+    fn choose_nodes(&mut self, shape: ShapeId, plan: &mut Plan, patient: bool) {
+        let mut free_now = BTreeMap::new();
+        let mut missing = self.shapes[shape].need.members();
+        self.shapes[shape].search(&self.fleet, Order::EmptiestFirst, |shape, node| {
+            if node.hold.is_none() {
+                let slots = shape.slots(node.id, &node.free).min(missing);
+                free_now.insert(node.id, slots);
+                missing -= slots;
+            }
+            if missing == 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        });
+        let mut steps = 0;
+        let soonest_first = self.due.iter().filter_map(|(_, attempt)| self.attempt(*attempt));
+        // A task that has run for a short time is likelier to end soon than an old one.
+        let oldest = if patient && plan.nodes.is_empty() { plan.senior.0 + 1 } else { 0 };
+        let youngest_first = self.attempts.range(AttemptId(oldest)..).rev().map(|(_, a)| a);
+        plan.nodes = self
+            .drain(shape, free_now.clone(), soonest_first.inspect(|_| steps += 1))
+            .or_else(|| self.drain(shape, free_now, youngest_first.inspect(|_| steps += 1)))
+            .unwrap_or_default();
+        plan.until = self.start_time(shape, &plan.nodes);
+        plan.review_at = self.now + (self.now - plan.made).max(FIRST_REVIEW);
+        plan.search_again_at = AttemptId(self.last_attempt.0 + steps / STEPS_PER_START);
+    }
+
+    /// Imagines `attempts` ending one by one, until the shape fits. Gives the nodes where it does.
+    fn drain<'a>(
+        &self,
+        id: ShapeId,
+        mut chosen: BTreeMap<NodeId, u32>,
+        mut attempts: impl Iterator<Item = &'a Attempt>,
+    ) -> Option<Allotment> {
+        let shape = &self.shapes[id];
+        let mut missing = shape.need.members() - chosen.values().sum::<u32>();
+        let mut rooms: FxHashMap<NodeId, Room> = FxHashMap::default();
+        while missing > 0 {
+            let attempt = attempts.next()?;
+            let node = attempt.node;
+            if !self.can_hold(id, node) {
+                continue;
+            }
+            let room = rooms.entry(node).or_insert_with(|| self.fleet[node].free.clone());
+            self.imagine_end(attempt, room);
+            let had = chosen.get(&node).copied().unwrap_or(0);
+            let gained = shape.slots(node, room).saturating_sub(had).min(missing);
+            if gained > 0 {
+                chosen.insert(node, had + gained);
+                missing -= gained;
+            }
+        }
+        Some(chosen.into_iter().collect())
+    }
+
+    fn imagine_end(&self, attempt: &Attempt, room: &mut Room) {
+        if let Some((_, stage)) = self.stage(attempt.ask) {
+            room.give(&stage.spec.each, &attempt.gpus);
+        }
+    }
+
+    /// The node's attempts that have a time limit, with when each ends at the latest.
+    fn limited(&self, node: NodeId) -> impl Iterator<Item = (Instant, &Attempt)> {
+        let attempts = self.fleet[node].attempts().filter_map(|id| self.attempt(id));
+        attempts.map_while(|attempt| Some((attempt.due?.max(self.now), attempt)))
+    }
+
+    /// When time limits guarantee room on all of these nodes.
+    fn start_time(&self, shape: ShapeId, nodes: &Allotment) -> Option<Instant> {
+        let mut start = (!nodes.is_empty()).then_some(self.now)?;
+        for &(node, members) in nodes {
+            let mut room = self.fleet[node].free.clone();
+            let mut limited = self.limited(node);
+            while self.shapes[shape].slots(node, &room) < members {
+                let (due, attempt) = limited.next()?;
+                self.imagine_end(attempt, &mut room);
+                start = start.max(due);
+            }
+        }
+        Some(start)
+    }
+
+    fn hold(&mut self, ask: AskId, shape: ShapeId, node: NodeId, n: u32, until: Option<Instant>) {
+        let mut spare = self.fleet[node].free.clone();
+        for (_, attempt) in self.limited(node).take_while(|(due, _)| Some(*due) <= until) {
+            self.imagine_end(attempt, &mut spare);
+        }
+        let each = &self.shapes[shape].need.each;
+        for _ in 0..n {
+            spare.take(each, &spare.pick_gpus(each));
+        }
+        self.fleet.node_mut(node).hold = Some(Box::new(Hold { ask, until, spare }));
+        self.reservations.held.push(node);
+    }
+}

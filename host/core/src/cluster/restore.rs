@@ -1,0 +1,100 @@
+//! Rebuilds a cluster from what a driver stored. The disk is input too, so all of it is checked.
+//!
+//! Restore the nodes, then the jobs in id order, then call [`Cluster::finish_restoring`].
+
+use super::Cluster;
+use crate::{
+    Attempt, AttemptId, Instant, JobId, JobSpec, Progress, Run, SpecError, Task, Usage, Verdict,
+};
+
+#[derive(Debug, Clone, Default)]
+pub struct SavedStage {
+    pub progress: Progress,
+    pub requeued: Vec<Task>,
+}
+
+#[derive(Debug, Clone)]
+pub struct SavedJob {
+    pub id: JobId,
+    /// Parents that have ended are ignored: had they not succeeded, this job would have ended too.
+    pub spec: JobSpec,
+    pub submitted: Instant,
+    pub verdict: Option<Verdict>,
+    pub stages: Vec<SavedStage>,
+    pub running: Vec<Attempt>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum RestoreError {
+    #[error("job {0} is invalid: {1}")]
+    Invalid(JobId, SpecError),
+    #[error("the records of job {0} contradict each other")]
+    Inconsistent(JobId),
+}
+
+impl Cluster {
+    /// New jobs and attempts get ids above these.
+    pub fn skip_ids(&mut self, job: JobId, attempt: AttemptId) {
+        self.last_job = self.last_job.max(job);
+        self.last_attempt = self.last_attempt.max(attempt);
+    }
+
+    pub fn restore_job(&mut self, mut saved: SavedJob) -> Result<(), RestoreError> {
+        let id = saved.id;
+        saved.spec.check().map_err(|cause| RestoreError::Invalid(id, cause))?;
+        if let Some(Verdict::Cancelled(_)) = saved.verdict {
+            saved.stages.iter_mut().for_each(|stage| stage.requeued.clear());
+        }
+        if !self.is_consistent(&saved) {
+            return Err(RestoreError::Inconsistent(id));
+        }
+        self.insert_job(id, saved.spec, saved.submitted, saved.stages);
+        if let Some(job) = self.jobs.get_mut(&id) {
+            job.verdict = saved.verdict.map(Box::new);
+        }
+        saved.running.into_iter().for_each(|attempt| self.book(attempt));
+        // No policy has been told anything yet: the first one learns it all from a replay.
+        self.take_events();
+        Ok(())
+    }
+
+    fn is_consistent(&self, saved: &SavedJob) -> bool {
+        let mut running = vec![0; saved.stages.len()];
+        for attempt in &saved.running {
+            let is_sound = attempt.ask.job() == saved.id
+                && self.node(attempt.node).is_some()
+                && self.attempt(attempt.id).is_none();
+            match running.get_mut(attempt.ask.stage() as usize) {
+                Some(count) if is_sound => *count += 1,
+                _ => return false,
+            }
+        }
+        let adds_up = |((stage, spec), running): ((&SavedStage, &crate::StageSpec), u32)| {
+            let p = &stage.progress;
+            let parts =
+                [p.running, p.succeeded, p.failed, p.cancelled, stage.requeued.len() as u32];
+            p.running == running
+                && p.next_task <= spec.tasks
+                && parts.into_iter().map(u64::from).sum::<u64>() == u64::from(p.next_task)
+        };
+        !self.has_job(saved.id)
+            && saved.stages.len() == saved.spec.stages.len()
+            && saved.stages.iter().zip(&saved.spec.stages).zip(running).all(adds_up)
+    }
+
+    /// Call once the jobs are restored: a node may have been stored smaller than its running work.
+    pub fn finish_restoring(&mut self) {
+        for node in &mut self.fleet.nodes {
+            node.shrunk = node.free.is_overdrawn();
+        }
+    }
+
+    pub fn restore_usage(&mut self, usage: Usage) {
+        self.history.restore_usage(usage);
+    }
+
+    /// Each user's runs must come in order.
+    pub fn restore_run(&mut self, run: Run) {
+        self.history.add_run(run);
+    }
+}

@@ -1,0 +1,161 @@
+//! An attempt's life: its start, the order to stop, its end, and whether its task runs again.
+
+use super::Cluster;
+use crate::{
+    AskId, Attempt, AttemptId, Devices, Effect, Ending, Event, Instant, Millis, NodeId, Outcome,
+    Report, Run, Verdict,
+};
+
+impl Cluster {
+    /// Starts the ask's next task. The caller has checked that there is one, and room for it.
+    pub(super) fn start(&mut self, ask: AskId, node: NodeId, gpus: Devices) -> Option<AttemptId> {
+        let (id, started) = (AttemptId(self.last_attempt.0 + 1), self.now);
+        let stage = self.stage_mut(ask)?;
+        let task = stage.take_task();
+        stage.progress.running += 1;
+        let due = stage.spec.time_limit.map(|limit| started + limit);
+        let attempt = Attempt { id, ask, task, node, gpus, started, due, stopping: None };
+        self.effects.push(Effect::Started(attempt.clone()));
+        self.book(attempt);
+        self.progressed(ask);
+        Some(id)
+    }
+
+    /// Enters a new or restored attempt in every index.
+    pub(super) fn book(&mut self, attempt: Attempt) {
+        let Some(job) = self.jobs.get_mut(&attempt.ask.job()) else { return };
+        let stage = &mut job.stages[attempt.ask.stage() as usize];
+        stage.running.insert(attempt.id);
+        self.shapes[stage.shape].count_presence(attempt.node, 1);
+        self.fleet.change_room(attempt.node, |room| room.take(&stage.spec.each, &attempt.gpus));
+        self.fleet.node_mut(attempt.node).attempts.insert(place_in_line(&attempt));
+        self.due.extend(attempt.due.map(|due| (due, attempt.id)));
+        self.last_attempt = self.last_attempt.max(attempt.id);
+        self.tell(Event::AttemptRunning(attempt.clone()));
+        self.attempts.insert(attempt.id, attempt);
+    }
+
+    fn unbook(&mut self, id: AttemptId) -> Option<Attempt> {
+        let attempt = self.attempts.remove(&id)?;
+        let job = self.jobs.get_mut(&attempt.ask.job())?;
+        let stage = &mut job.stages[attempt.ask.stage() as usize];
+        stage.running.remove(&id);
+        stage.progress.running -= 1;
+        self.shapes[stage.shape].count_presence(attempt.node, -1);
+        self.fleet.change_room(attempt.node, |room| room.give(&stage.spec.each, &attempt.gpus));
+        let node = self.fleet.node_mut(attempt.node);
+        node.attempts.remove(&place_in_line(&attempt));
+        node.shrunk = node.shrunk && node.free.is_overdrawn();
+        if let Some(due) = attempt.due {
+            self.due.remove(&(due, id));
+        }
+        Some(attempt)
+    }
+
+    pub(super) fn stop(&mut self, id: AttemptId, cause: Outcome) {
+        if let Some(attempt) = self.attempts.get_mut(&id).filter(|a| a.stopping.is_none()) {
+            attempt.stopping = Some(cause);
+            self.effects.push(Effect::Stopping(attempt.clone()));
+        }
+    }
+
+    pub(super) fn stop_stage(&mut self, ask: AskId, cause: Outcome) {
+        let running = self.stage(ask).map(|(_, stage)| stage.running.clone());
+        running.into_iter().flatten().for_each(|attempt| self.stop(attempt, cause));
+    }
+
+    /// Frees the attempt's resources and decides what follows.
+    /// A report on an attempt that has already ended changes nothing.
+    pub fn attempt_ended(&mut self, id: AttemptId, report: Report) {
+        let Some(attempt) = self.unbook(id) else { return };
+        self.needs_round = true;
+        let ask = attempt.ask;
+        let at = self.now.saturating_sub(report.age).max(attempt.started);
+        let ending = Ending::new(report, attempt.stopping);
+        self.tell(Event::AttemptEnded { attempt: id, ask, outcome: ending.outcome });
+        self.effects.push(Effect::Ended { attempt: attempt.clone(), ending: ending.clone(), at });
+        self.count_ending(&attempt, ending, at - attempt.started);
+        self.remember(&attempt, at);
+        self.settle(vec![ask]);
+    }
+
+    fn count_ending(&mut self, attempt: &Attempt, ending: Ending, took: Millis) {
+        let ask = attempt.ask;
+        let Some(job) = self.jobs.get_mut(&ask.job()) else { return };
+        let (is_cancelled, is_judged) = (job.is_cancelled(), job.verdict.is_some());
+        let stage = &mut job.stages[ask.stage() as usize];
+        let rerun = stage.rerun(attempt.task, ending.outcome);
+        let progress = &mut stage.progress;
+        let is_gang = stage.spec.gang;
+        // The first member to fail decides for its gang. The rest go down because of it.
+        let is_bystander = is_gang && progress.failed + progress.cancelled > 0;
+        let mut failed = false;
+        match (ending.outcome, rerun) {
+            (Outcome::Succeeded, _) => {
+                progress.succeeded += 1;
+                progress.run_millis += took;
+            }
+            _ if is_cancelled || is_bystander => progress.cancelled += 1,
+            (_, Some(task)) if !is_gang => {
+                stage.requeued.push_back(task);
+                self.effects.push(Effect::Requeued { ask, task });
+            }
+            (_, rerun) => {
+                failed = true;
+                progress.failed += 1;
+                if let Some(task) = rerun {
+                    progress.gang_restarting = true;
+                    progress.gang_reruns += 1;
+                    progress.gang_retries_used = task.retries_used;
+                }
+            }
+        }
+        if progress.gang_restarting && progress.running == 0 {
+            *progress = crate::Progress {
+                released: progress.released,
+                gang_reruns: progress.gang_reruns,
+                gang_retries_used: progress.gang_retries_used,
+                ..Default::default()
+            };
+        }
+        if failed && is_gang {
+            self.stop_stage(ask, Outcome::Cancelled);
+        }
+        if failed && rerun.is_none() && !is_judged {
+            let (stage, task) = (ask.stage(), attempt.task.index);
+            self.judge(ask.job(), Verdict::Failed { stage, task, ending });
+        }
+    }
+
+    /// Adds the attempt to its owner's usage and, if it was its stage's last, to their past runs.
+    fn remember(&mut self, attempt: &Attempt, ended: Instant) {
+        let Some(job) = self.jobs.get(&attempt.ask.job()) else { return };
+        let stage = &job.stages[attempt.ask.stage() as usize];
+        let (user, each) = (&job.view.owner.user, &stage.spec.each);
+        let account = (user.clone(), job.view.queue.clone());
+        self.history.charge(account, each, (attempt.started, ended), |usage| {
+            self.effects.push(Effect::Used(usage.clone()));
+            self.notes.push(super::journal::Note::Event(Event::Used(usage)));
+        });
+        if stage.is_over() && !job.is_cancelled() {
+            let run = Run {
+                user: user.clone(),
+                number: self.history.next_run_number(user),
+                tasks: stage.spec.tasks,
+                cpu_millis: each.cpu_millis,
+                gpu_millis: each.gpu_millis,
+                time_limit: stage.spec.time_limit,
+                took: stage.mean_run_time().unwrap_or(ended - attempt.started),
+                ended,
+            };
+            self.history.add_run(run.clone());
+            self.effects.push(Effect::Ran(run.clone()));
+            self.tell(Event::Ran(run));
+        }
+    }
+}
+
+/// The attempt's key in its node's list.
+pub(super) fn place_in_line(attempt: &Attempt) -> (Instant, AttemptId) {
+    (attempt.due.unwrap_or(Instant::MAX), attempt.id)
+}

@@ -1,0 +1,164 @@
+//! Why work waits, as far as the core can tell.
+
+use std::{collections::BTreeSet, fmt};
+
+use super::{Cluster, Refusal, place::allot};
+use crate::{
+    AskId, JobId, Millis, Name, NodeState, Resources,
+    pool::Order,
+    resources::Room,
+    shape::{Layout, Shape},
+    units,
+};
+
+/// How many waiting asks of each shape, and in all, [`Cluster::startable_asks`] looks at.
+const SAMPLE_PER_SHAPE: usize = 16;
+const SAMPLE: usize = 256;
+/// How many jobs or stages a reason lists.
+const LISTED: usize = 5;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Wait {
+    Jobs(Vec<JobId>),
+    Stages(Vec<Name>),
+    GangStopping,
+    NoNodeReady,
+    /// No ready node could hold it even when empty, for the stated cause.
+    TooLarge(String),
+    NoRoom {
+        each: Resources,
+        members: u32,
+    },
+    /// Room is being gathered for it. Time limits may tell how long that takes at most.
+    Reserving(Option<Millis>),
+    /// It fits, but would delay this job.
+    HeldFor(JobId),
+    /// It could start now, so only the policy knows.
+    Policy,
+}
+
+fn list<T: fmt::Display>(items: &[T]) -> String {
+    let names: Vec<_> = items.iter().take(LISTED).map(T::to_string).collect();
+    names.join(", ") + if items.len() > LISTED { " and more" } else { "" }
+}
+
+impl fmt::Display for Wait {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Jobs(jobs) => write!(f, "waits for job {} to succeed", list(jobs)),
+            Self::Stages(stages) => write!(f, "waits for stage {} to succeed", list(stages)),
+            Self::GangStopping => f.write_str("runs again once the rest of its gang has stopped"),
+            Self::NoNodeReady => f.write_str("no node is ready; start one with `heddle agent`"),
+            Self::TooLarge(cause) => write!(f, "no node can hold it: {cause}"),
+            Self::NoRoom { each, members: 1 } => write!(f, "waits for a node with {each} free"),
+            Self::NoRoom { each, members } => {
+                write!(f, "waits for room for all {members} tasks at once, each with {each}")
+            }
+            Self::Reserving(None) => f.write_str("is next in line, and waits for tasks to end"),
+            Self::Reserving(Some(wait)) => {
+                write!(f, "is next in line, with room reserved within {}", units::duration(*wait))
+            }
+            Self::HeldFor(job) => write!(f, "the room that it could use is reserved for job {job}"),
+            Self::Policy => f.write_str("fits now, but the policy has not started it"),
+        }
+    }
+}
+
+impl Cluster {
+    /// A reason for each of the job's first `limit` stages that have tasks yet to start.
+    pub fn why(&mut self, job: JobId, limit: usize) -> Vec<(Name, Wait)> {
+        self.review_shapes();
+        self.asks_of(job).filter_map(|ask| self.why_ask(ask)).take(limit).collect()
+    }
+
+    /// The first of the job's stages that the ready nodes could never hold, and why.
+    pub fn misfit(&mut self, job: JobId) -> Option<(Name, Wait)> {
+        self.review_shapes();
+        let stages = self.jobs.get(&job)?.stages.iter();
+        let stage = stages.filter(|s| !s.closed).find(|s| !self.shapes[s.shape].holdable)?;
+        Some((stage.spec.name.clone(), self.why_not_holdable(&self.shapes[stage.shape])))
+    }
+
+    fn why_ask(&mut self, ask: AskId) -> Option<(Name, Wait)> {
+        let (job, stage) = self.stage(ask)?;
+        let (name, shape) = (stage.spec.name.clone(), &self.shapes[stage.shape]);
+        let wait = if stage.progress.gang_restarting {
+            Wait::GangStopping
+        } else if stage.unstarted() == 0 {
+            return None;
+        } else if !shape.holdable {
+            self.why_not_holdable(shape)
+        } else if !job.parents.is_empty() {
+            Wait::Jobs(job.parents.iter().copied().take(LISTED + 1).collect())
+        } else if stage.waits_for > 0 {
+            let earlier = stage.spec.after.iter().map(|&index| &job.stages[index as usize]);
+            Wait::Stages(earlier.filter(|s| !s.closed).map(|s| s.spec.name.clone()).collect())
+        } else {
+            let (each, members) = (shape.need.each.clone(), shape.need.members());
+            match (self.could_start(ask), self.reservations.start_of(ask)) {
+                (Ok(()), _) => Wait::Policy,
+                (_, Some(start)) => Wait::Reserving(start.map(|at| at.saturating_sub(self.now))),
+                (Err(Refusal::Reserved), _) => Wait::HeldFor(self.holder(&each)?),
+                _ => Wait::NoRoom { each, members },
+            }
+        };
+        Some((name, wait))
+    }
+
+    fn holder(&self, each: &Resources) -> Option<JobId> {
+        let held = self.reservations.held().iter().map(|&node| &self.fleet[node]);
+        let mut holds = held.filter(|node| node.free.count(each) > 0).flat_map(|node| &node.hold);
+        holds.next().map(|hold| hold.ask.job())
+    }
+
+    fn could_start(&mut self, ask: AskId) -> Result<(), Refusal> {
+        let (shape, _, claim) = self.request(ask, None)?;
+        let shape = &mut self.shapes[shape];
+        allot(shape, &self.fleet, claim, Order::EmptiestFirst, shape.need.members()).map(drop)
+    }
+
+    /// A sample, oldest first, of the asks that could start now if the policy chose.
+    pub fn startable_asks(&mut self) -> Vec<AskId> {
+        self.review_shapes();
+        let mut shapes: BTreeSet<_> = self.openings().into_iter().map(|open| open.shape).collect();
+        // An ask is not hindered by its own reservation, which `openings` cannot know.
+        let holds = self.reservations.held().iter().flat_map(|&node| &self.fleet[node].hold);
+        let mut asks: BTreeSet<_> = holds.map(|hold| hold.ask).collect();
+        while let Some(shape) = shapes.pop_first() {
+            asks.extend(self.shapes[shape].waiting.iter().take(SAMPLE_PER_SHAPE));
+        }
+        asks.into_iter().filter(|&ask| self.could_start(ask).is_ok()).take(SAMPLE).collect()
+    }
+
+    fn why_not_holdable(&self, shape: &Shape) -> Wait {
+        if self.nodes().iter().all(|node| node.state != NodeState::Ready) {
+            return Wait::NoNodeReady;
+        }
+        let (need, each) = (&shape.need, &shape.need.each);
+        let pool = &self.fleet.pools[shape.pool.0];
+        let sizes: Vec<_> = pool.nodes().map(|node| &self.fleet[node].spec.capacity).collect();
+        if sizes.is_empty() {
+            return Wait::TooLarge(format!("no ready node has {}", list(&need.constraints)));
+        }
+        let among = if need.constraints.is_empty() { "node" } else { "matching node" };
+        let short = |amount: &dyn Fn(&Resources) -> u64, show: &dyn Fn(u64) -> String| {
+            let most = sizes.iter().map(|size| amount(size)).max().unwrap_or(0);
+            let (wanted, has) = (show(amount(each)), show(most));
+            (amount(each) > most)
+                .then(|| format!("it needs {wanted}, and the largest {among} has {has}"))
+        };
+        let named = |(name, _): &(Name, u64)| short(&|r| r.named(name), &|n| format!("{n} {name}"));
+        let cause = short(&|r| r.cpu_millis, &|n| units::counted(n, "CPU"))
+            .or_else(|| short(&|r| r.memory_mib, &|n| units::size(n) + " of memory"))
+            .or_else(|| short(&|r| r.gpu_millis, &|n| units::counted(n, "GPU")))
+            .or_else(|| each.other.iter().find_map(named));
+        Wait::TooLarge(cause.unwrap_or_else(|| match need.layout {
+            Layout::Gang { members, .. } => {
+                let slots = |size: &&Resources| need.slots(&Room::empty_node(size), 0);
+                let most: u32 = sizes.iter().map(slots).sum();
+                format!("the gang has {members} tasks of {each}, and the ready nodes hold {most}")
+            }
+            _ => format!("no one {among} has all of {each}"),
+        }))
+    }
+}

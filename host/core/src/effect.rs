@@ -1,0 +1,38 @@
+//! What a driver must store, and then do.
+
+use crate::{AskId, Attempt, Ending, Instant, JobId, Progress, Run, Task, Usage, Verdict};
+
+/// Stored in order and all together, these are enough to restore the cluster.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Effect {
+    /// Resources were granted: launch it.
+    Started(Attempt),
+    /// Tell its node to stop it.
+    Stopping(Attempt),
+    Ended {
+        attempt: Attempt,
+        ending: Ending,
+        at: Instant,
+    },
+    /// The task waits to run again, until that attempt starts or its job is cancelled.
+    Requeued {
+        ask: AskId,
+        task: Task,
+    },
+    Progressed {
+        ask: AskId,
+        progress: Progress,
+    },
+    /// The job will not succeed, though some of its tasks may still run.
+    Judged {
+        job: JobId,
+        verdict: Verdict,
+    },
+    /// The job has left the core. With no verdict, it succeeded.
+    JobEnded {
+        job: JobId,
+        verdict: Option<Verdict>,
+    },
+    Used(Usage),
+    Ran(Run),
+}

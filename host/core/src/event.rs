@@ -1,0 +1,88 @@
+//! What policies are told. `wit/policy.wit` documents each field for their authors.
+
+use std::sync::Arc;
+
+use crate::{
+    AskId, Attempt, AttemptId, Instant, JobId, Labels, Millis, Name, NodeId, NodeSpec, Outcome,
+    Owner, Resources, Run, ShapeId, Usage,
+};
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct JobView {
+    pub id: JobId,
+    pub owner: Arc<Owner>,
+    pub queue: Name,
+    pub priority: i32,
+    pub submitted: Instant,
+    pub deadline: Option<Instant>,
+    pub labels: Labels,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct AskView {
+    pub id: AskId,
+    pub shape: ShapeId,
+    pub each: Resources,
+    pub priority: i32,
+    pub after: Vec<AskId>,
+    pub waiting_since: Instant,
+    pub pending: u32,
+    pub blocked: u32,
+    pub running: u32,
+    pub finished: u32,
+    pub gang: bool,
+    pub time_limit: Option<Millis>,
+    pub expected_duration: Option<Millis>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Event {
+    NodeChanged(NodeId, Arc<NodeSpec>),
+    NodeRemoved(NodeId),
+    JobChanged(JobView),
+    JobRemoved(JobId),
+    AskChanged(AskView),
+    AskRemoved(AskId),
+    AttemptRunning(Attempt),
+    AttemptEnded { attempt: AttemptId, ask: AskId, outcome: Outcome },
+    Used(Usage),
+    Ran(Run),
+}
+
+impl Event {
+    pub(crate) fn job(&self) -> Option<JobId> {
+        match self {
+            Self::JobChanged(JobView { id, .. }) | Self::JobRemoved(id) => Some(*id),
+            Self::AskChanged(AskView { id: ask, .. })
+            | Self::AskRemoved(ask)
+            | Self::AttemptRunning(Attempt { ask, .. })
+            | Self::AttemptEnded { ask, .. } => Some(ask.job()),
+            Self::NodeChanged(..) | Self::NodeRemoved(_) | Self::Used(_) | Self::Ran(_) => None,
+        }
+    }
+}
+
+/// The kinds of event that a policy wants, besides those about asks.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Topics {
+    pub nodes: bool,
+    pub jobs: bool,
+    pub attempts: bool,
+    pub usage: bool,
+    pub runs: bool,
+}
+
+impl Topics {
+    pub const ALL: Self = Self { nodes: true, jobs: true, attempts: true, usage: true, runs: true };
+
+    pub fn include(self, event: &Event) -> bool {
+        match event {
+            Event::NodeChanged(..) | Event::NodeRemoved(_) => self.nodes,
+            Event::JobChanged(_) | Event::JobRemoved(_) => self.jobs,
+            Event::AskChanged(_) | Event::AskRemoved(_) => true,
+            Event::AttemptRunning(_) | Event::AttemptEnded { .. } => self.attempts,
+            Event::Used(_) => self.usage,
+            Event::Ran(_) => self.runs,
+        }
+    }
+}

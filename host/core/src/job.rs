@@ -1,0 +1,162 @@
+//! An unfinished job and the progress of its stages.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    AttemptId, Ending, Instant, JobId, JobView, Millis, Outcome, ShapeId, StageSpec, Task, limits,
+};
+
+/// Why a job will not succeed.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Verdict {
+    /// The first task that failed for good.
+    Failed {
+        stage: u32,
+        task: u32,
+        ending: Ending,
+    },
+    Cancelled(Cancellation),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Cancellation {
+    ByUser(String),
+    ParentFailed(JobId),
+    ParentCancelled(JobId),
+}
+
+impl Verdict {
+    /// What this verdict on `parent` means for the jobs that wait for it.
+    pub fn for_children(&self, parent: JobId) -> Cancellation {
+        match self {
+            Self::Failed { .. } => Cancellation::ParentFailed(parent),
+            Self::Cancelled(_) => Cancellation::ParentCancelled(parent),
+        }
+    }
+}
+
+/// All that is stored about a stage's tasks, however many there are.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Progress {
+    /// Tasks from this index on have not started.
+    pub next_task: u32,
+    pub running: u32,
+    pub succeeded: u32,
+    pub failed: u32,
+    pub cancelled: u32,
+    /// The total over the tasks that succeeded.
+    pub run_millis: Millis,
+    /// When the last thing that it waited for ended, if there was one.
+    pub released: Option<Instant>,
+    /// How often a gang has been put back, and how many of those times used up a retry.
+    pub gang_reruns: u32,
+    pub gang_retries_used: u32,
+    /// The gang starts again once its remaining members have stopped.
+    pub gang_restarting: bool,
+}
+
+impl Progress {
+    pub fn ended(&self) -> u32 {
+        self.succeeded + self.failed + self.cancelled
+    }
+}
+
+pub(crate) struct Job {
+    pub(crate) view: JobView,
+    pub(crate) stages: Box<[Stage]>,
+    pub(crate) unfinished_stages: u32,
+    pub(crate) parents: BTreeSet<JobId>,
+    pub(crate) children: BTreeSet<JobId>,
+    pub(crate) verdict: Option<Box<Verdict>>,
+    /// Policies have heard of it, so they must hear of its end.
+    pub(crate) announced: bool,
+}
+
+impl Job {
+    pub(crate) fn is_cancelled(&self) -> bool {
+        matches!(self.verdict.as_deref(), Some(Verdict::Cancelled(_)))
+    }
+
+    /// Tasks of the stage that wait for nothing but room.
+    pub(crate) fn ready(&self, stage: &Stage) -> u32 {
+        let blocked =
+            !self.parents.is_empty() || stage.waits_for > 0 || stage.progress.gang_restarting;
+        if blocked { 0 } else { stage.unstarted() }
+    }
+}
+
+pub(crate) struct Stage {
+    pub(crate) spec: StageSpec,
+    pub(crate) shape: ShapeId,
+    pub(crate) progress: Progress,
+    /// Tasks to run again. They go first, so there are never more than once ran together.
+    pub(crate) requeued: VecDeque<Task>,
+    pub(crate) running: BTreeSet<AttemptId>,
+    pub(crate) dependents: Vec<u32>,
+    /// How many stages in `spec.after` have not succeeded.
+    pub(crate) waits_for: u32,
+    /// Its end has been dealt with.
+    pub(crate) closed: bool,
+    /// It is in its shape's list of waiting asks.
+    pub(crate) listed: bool,
+    /// It is queued to be told to policies, and to be stored.
+    pub(crate) untold: bool,
+    pub(crate) unsaved: bool,
+}
+
+impl Stage {
+    pub(crate) fn unstarted(&self) -> u32 {
+        self.spec.tasks - self.progress.next_task + self.requeued.len() as u32
+    }
+
+    pub(crate) fn is_over(&self) -> bool {
+        self.progress.ended() == self.spec.tasks && !self.progress.gang_restarting
+    }
+
+    pub(crate) fn has_succeeded(&self) -> bool {
+        self.progress.succeeded == self.spec.tasks
+    }
+
+    pub(crate) fn mean_run_time(&self) -> Option<Millis> {
+        self.progress.run_millis.checked_div(u64::from(self.progress.succeeded))
+    }
+
+    pub(crate) fn take_task(&mut self) -> Task {
+        self.requeued.pop_front().unwrap_or_else(|| {
+            self.progress.next_task += 1;
+            Task {
+                index: self.progress.next_task - 1,
+                attempt: self.progress.gang_reruns + 1,
+                retries_used: self.progress.gang_retries_used,
+            }
+        })
+    }
+
+    /// Gives up on the tasks that have not started.
+    pub(crate) fn abandon(&mut self) {
+        self.progress.cancelled += self.unstarted();
+        self.progress.next_task = self.spec.tasks;
+        self.progress.gang_restarting = false;
+        self.requeued.clear();
+    }
+
+    /// The task's next attempt, if its owner allowed one after this outcome.
+    pub(crate) fn rerun(&self, task: Task, outcome: Outcome) -> Option<Task> {
+        let is_free = match outcome {
+            Outcome::Succeeded | Outcome::Cancelled => return None,
+            Outcome::Failed => false,
+            Outcome::TimedOut => self.spec.requeue_on.timeout,
+            Outcome::Lost => self.spec.requeue_on.lost,
+        };
+        let retries_used = task.retries_used + u32::from(!is_free);
+        (retries_used <= self.spec.retries && task.attempt < limits::ATTEMPTS).then_some(Task {
+            attempt: task.attempt + 1,
+            retries_used,
+            ..task
+        })
+    }
+}

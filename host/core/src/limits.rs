@@ -1,0 +1,22 @@
+//! Size limits. `docs/limits.md` states them for users.
+
+use crate::Millis;
+
+pub const STAGES: usize = 100_000;
+pub const TASKS_IN_STAGE: u32 = 100_000_000;
+pub const TASKS_IN_GANG: u32 = 100_000;
+/// Jobs or stages that one job or stage waits for.
+pub const DEPENDENCIES: usize = 100_000;
+/// Attempts at one task, whatever made it run again.
+pub const ATTEMPTS: u32 = 1_000;
+/// Labels, constraints or named resources in one place.
+pub const ENTRIES: usize = 64;
+/// Bytes in a name, a key or a value.
+pub const TEXT: usize = 1_024;
+/// Less would let one job start thousands of processes on each core.
+pub const MIN_CPU_MILLIS: u64 = 10;
+pub const CPUS: u64 = 10_000_000;
+pub const MEMORY_MIB: u64 = 1 << 34;
+pub const GPUS: u64 = 4_096;
+pub const NAMED_AMOUNT: u64 = 1 << 40;
+pub const DURATION: Millis = 3_650 * crate::units::DAY;

@@ -1,0 +1,183 @@
+//! Amounts of resources, and the room that a node has left, device by device.
+
+use std::fmt;
+
+use smallvec::SmallVec;
+
+use crate::{Name, units};
+
+/// One GPU, in thousandths.
+pub const WHOLE_GPU: u64 = 1_000;
+
+/// Positions in a node's list of GPUs.
+pub type Devices = SmallVec<[u16; 8]>;
+
+/// Whole numbers throughout, so that shares add up exactly.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
+pub struct Resources {
+    pub cpu_millis: u64,
+    pub memory_mib: u64,
+    /// For one task, either a share of one device or a number of whole devices.
+    pub gpu_millis: u64,
+    /// Site-defined countable resources, sorted by name.
+    pub other: Box<[(Name, u64)]>,
+}
+
+impl Resources {
+    pub fn cpus(count: u64) -> Self {
+        Self { cpu_millis: count * 1_000, ..Self::default() }
+    }
+
+    pub fn named(&self, name: &str) -> u64 {
+        self.other.iter().find(|(n, _)| **n == *name).map_or(0, |(_, amount)| *amount)
+    }
+
+    /// How many devices a task takes, and how much of each.
+    fn gpu_parts(&self) -> (usize, i32) {
+        (self.gpu_millis.div_ceil(WHOLE_GPU) as usize, self.gpu_millis.min(WHOLE_GPU) as i32)
+    }
+}
+
+impl fmt::Display for Resources {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&units::counted(self.cpu_millis, "CPU"))?;
+        if self.memory_mib > 0 {
+            write!(f, ", {}", units::size(self.memory_mib))?;
+        }
+        if self.gpu_millis > 0 {
+            write!(f, ", {}", units::counted(self.gpu_millis, "GPU"))?;
+        }
+        self.other.iter().try_for_each(|(name, amount)| write!(f, ", {amount} {name}"))
+    }
+}
+
+/// What is left on a node.
+///
+/// Amounts are signed: a reservation can claim more than is free yet, and an agent can come back
+/// smaller than the work that still runs on it.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(crate) struct Room {
+    pub(crate) cpu_millis: i64,
+    pub(crate) memory_mib: i64,
+    pub(crate) gpus: SmallVec<[i32; 8]>,
+    other: Vec<(Name, i64)>,
+}
+
+impl Room {
+    pub(crate) fn empty_node(capacity: &Resources) -> Self {
+        Self {
+            cpu_millis: capacity.cpu_millis as i64,
+            memory_mib: capacity.memory_mib as i64,
+            gpus: smallvec::smallvec![WHOLE_GPU as i32; (capacity.gpu_millis / WHOLE_GPU) as usize],
+            other: capacity.other.iter().map(|(name, n)| (name.clone(), *n as i64)).collect(),
+        }
+    }
+
+    pub(crate) fn gpu_millis(&self) -> i64 {
+        self.gpus.iter().map(|&free| i64::from(free.max(0))).sum()
+    }
+
+    fn named(&self, name: &str) -> i64 {
+        self.other.iter().find(|(n, _)| **n == *name).map_or(0, |(_, amount)| *amount)
+    }
+
+    /// How many tasks of this size fit.
+    #[inline]
+    pub(crate) fn count(&self, each: &Resources) -> u64 {
+        // Most calls are misses on a full node, so rule those out before dividing.
+        if self.cpu_millis < each.cpu_millis as i64
+            || self.memory_mib.max(0) < each.memory_mib as i64
+        {
+            return 0;
+        }
+        let times = |free: i64, need: u64| (free.max(0) as u64).checked_div(need);
+        let (devices, share) = each.gpu_parts();
+        let gpus = (devices > 0).then(|| {
+            let shares: i32 = self.gpus.iter().map(|free| (free / share).max(0)).sum();
+            shares as u64 / devices as u64
+        });
+        let other = each.other.iter().map(|(name, need)| times(self.named(name), *need));
+        [times(self.cpu_millis, each.cpu_millis), times(self.memory_mib, each.memory_mib), gpus]
+            .into_iter()
+            .chain(other)
+            .flatten()
+            .min()
+            .unwrap_or(u64::MAX)
+    }
+
+    /// The fullest devices that have room, which keeps whole GPUs whole.
+    /// Where too few have room, the emptiest of the rest, which are the nearest to it.
+    pub(crate) fn pick_gpus(&self, each: &Resources) -> Devices {
+        let (count, share) = each.gpu_parts();
+        if count == 0 {
+            return Devices::new();
+        }
+        let mut devices: Devices = (0..self.gpus.len() as u16).collect();
+        devices.sort_by_key(|&device| {
+            let free = self.gpus[usize::from(device)];
+            (free < share, (free - share).abs())
+        });
+        devices.truncate(count);
+        devices.sort_unstable();
+        devices
+    }
+
+    /// Whether `devices`, which a policy chose, are a valid and free choice for the task.
+    pub(crate) fn offers_gpus(&self, each: &Resources, devices: &[u16]) -> bool {
+        let (count, share) = each.gpu_parts();
+        let has_room = |&d: &u16| self.gpus.get(usize::from(d)).is_some_and(|&free| free >= share);
+        devices.len() == count && devices.is_sorted_by(|a, b| a < b) && devices.iter().all(has_room)
+    }
+
+    pub(crate) fn take(&mut self, each: &Resources, devices: &[u16]) {
+        self.add(-1, each, devices);
+    }
+
+    pub(crate) fn give(&mut self, each: &Resources, devices: &[u16]) {
+        self.add(1, each, devices);
+    }
+
+    fn add(&mut self, sign: i32, each: &Resources, devices: &[u16]) {
+        self.cpu_millis += i64::from(sign) * each.cpu_millis as i64;
+        self.memory_mib += i64::from(sign) * each.memory_mib as i64;
+        for device in devices.iter().map(|&d| usize::from(d)) {
+            if device >= self.gpus.len() {
+                self.gpus.resize(device + 1, 0);
+            }
+            self.gpus[device] += sign * each.gpu_parts().1;
+        }
+        for (name, amount) in &each.other {
+            let change = i64::from(sign) * *amount as i64;
+            match self.other.iter_mut().find(|(n, _)| n == name) {
+                Some((_, free)) => *free += change,
+                None => self.other.push((name.clone(), change)),
+            }
+        }
+    }
+
+    /// What is free both here and in `other`, another view of the same node.
+    pub(crate) fn overlap(&self, other: &Self) -> Self {
+        Self {
+            cpu_millis: self.cpu_millis.min(other.cpu_millis),
+            memory_mib: self.memory_mib.min(other.memory_mib),
+            gpus: self.gpus.iter().zip(&other.gpus).map(|(a, b)| *a.min(b)).collect(),
+            other: self.other.iter().map(|(n, a)| (n.clone(), other.named(n).min(*a))).collect(),
+        }
+    }
+
+    pub(crate) fn is_overdrawn(&self) -> bool {
+        self.cpu_millis < 0
+            || self.memory_mib < 0
+            || self.gpus.iter().any(|&free| free < 0)
+            || self.other.iter().any(|(_, free)| *free < 0)
+    }
+
+    pub(crate) fn total(&self) -> Resources {
+        Resources {
+            cpu_millis: self.cpu_millis.max(0) as u64,
+            memory_mib: self.memory_mib.max(0) as u64,
+            gpu_millis: self.gpu_millis() as u64,
+            other: self.other.iter().map(|(n, free)| (n.clone(), (*free).max(0) as u64)).collect(),
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! What a submitter asks for, and the checks that it must pass before it changes anything.
+
+use std::{fmt, sync::Arc};
+
+use crate::{Instant, JobId, Labels, Millis, Name, Resources, WHOLE_GPU, limits, units};
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Owner {
+    pub user: Name,
+    pub groups: Vec<Name>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct JobSpec {
+    pub owner: Arc<Owner>,
+    pub queue: Name,
+    /// Higher runs first.
+    pub priority: i32,
+    pub deadline: Option<Instant>,
+    pub labels: Labels,
+    /// Unfinished jobs that must succeed first.
+    pub after: Vec<JobId>,
+    pub stages: Vec<StageSpec>,
+}
+
+/// Identical tasks.
+#[derive(Debug, Clone, PartialEq)]
+pub struct StageSpec {
+    pub name: Name,
+    /// Positions of the stages that must succeed first.
+    pub after: Box<[u32]>,
+    pub tasks: u32,
+    pub each: Resources,
+    pub constraints: Box<[Constraint]>,
+    /// The tasks start together, and fail or run again together.
+    pub gang: bool,
+    /// Exactly this many on each node for a gang; at most this many otherwise.
+    pub tasks_per_node: Option<u32>,
+    pub time_limit: Option<Millis>,
+    pub estimate: Option<Millis>,
+    pub retries: u32,
+    pub requeue_on: RequeueOn,
+}
+
+impl Default for StageSpec {
+    fn default() -> Self {
+        Self {
+            name: Name::default(),
+            after: Box::default(),
+            tasks: 1,
+            each: Resources::cpus(1),
+            constraints: Box::default(),
+            gang: false,
+            tasks_per_node: None,
+            time_limit: None,
+            estimate: None,
+            retries: 0,
+            requeue_on: RequeueOn::default(),
+        }
+    }
+}
+
+/// Endings after which a task runs again without using up a retry.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct RequeueOn {
+    pub preempt: bool,
+    pub lost: bool,
+    pub timeout: bool,
+}
+
+/// A node's label must have one of the values. The keys `node` and `rack` match those.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Constraint {
+    pub key: Name,
+    /// Alternatives, joined by `|`.
+    pub values: Name,
+}
+
+impl fmt::Display for Constraint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}={}", self.key, self.values)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum SpecError {
+    #[error("{what}: {value} is outside the allowed range, {min} to {max}")]
+    OutOfRange { what: &'static str, value: String, min: String, max: String },
+    #[error("{0} GPUs is neither a share of one GPU nor a whole number of them")]
+    SplitGpus(String),
+    #[error("a gang of {tasks} tasks cannot have exactly {per_node} on each node")]
+    UnevenGang { tasks: u32, per_node: u32 },
+    #[error("stages wait for each other in a cycle: {0}")]
+    Cycle(String),
+    #[error("it waits for stage number {0}, which does not exist")]
+    UnknownStage(u32),
+    #[error("there is no job {0} to wait for")]
+    UnknownParent(JobId),
+    #[error("stage {stage:?}: {cause}")]
+    InStage { stage: Name, cause: Box<SpecError> },
+}
+
+impl SpecError {
+    /// Checks a quantity against its limits, which `show` prints.
+    pub fn range(
+        what: &'static str,
+        value: u64,
+        (min, max): (u64, u64),
+        show: fn(u64) -> String,
+    ) -> Result<(), Self> {
+        if (min..=max).contains(&value) {
+            return Ok(());
+        }
+        Err(Self::OutOfRange { what, value: show(value), min: show(min), max: show(max) })
+    }
+
+    pub fn count(what: &'static str, value: usize, min: usize, max: usize) -> Result<(), Self> {
+        Self::range(what, value as u64, (min as u64, max as u64), |n| n.to_string())
+    }
+}
+
+pub(crate) fn check_pairs<'a>(
+    what: &'static str,
+    mut pairs: impl ExactSizeIterator<Item = (&'a str, &'a str)>,
+) -> Result<(), SpecError> {
+    SpecError::count(what, pairs.len(), 0, limits::ENTRIES)?;
+    pairs.try_for_each(|(key, value)| {
+        SpecError::count("length of a key", key.len(), 1, limits::TEXT)?;
+        SpecError::count("length of a value", value.len(), 0, limits::TEXT)
+    })
+}
+
+pub(crate) fn check_resources(amounts: &Resources) -> Result<(), SpecError> {
+    let cpus = (limits::MIN_CPU_MILLIS, limits::CPUS * 1_000);
+    SpecError::range("CPUs", amounts.cpu_millis, cpus, units::thousandths)?;
+    SpecError::range("memory", amounts.memory_mib, (0, limits::MEMORY_MIB), units::size)?;
+    let gpus = amounts.gpu_millis;
+    SpecError::range("GPUs", gpus, (0, limits::GPUS * WHOLE_GPU), units::thousandths)?;
+    if gpus > WHOLE_GPU && !gpus.is_multiple_of(WHOLE_GPU) {
+        return Err(SpecError::SplitGpus(units::thousandths(gpus)));
+    }
+    check_pairs("named resources", amounts.other.iter().map(|(name, _)| (&**name, "")))?;
+    amounts.other.iter().try_for_each(|(_, amount)| {
+        SpecError::range("a named resource", *amount, (0, limits::NAMED_AMOUNT), |n| n.to_string())
+    })
+}
+
+impl JobSpec {
+    pub fn check(&self) -> Result<(), SpecError> {
+        SpecError::count("stages", self.stages.len(), 1, limits::STAGES)?;
+        SpecError::count("jobs to wait for", self.after.len(), 0, limits::DEPENDENCIES)?;
+        check_pairs("labels", self.labels.iter().map(|(key, value)| (&**key, &**value)))?;
+        for stage in &self.stages {
+            stage.check(self.stages.len()).map_err(|cause| match self.stages.len() {
+                1 => cause,
+                _ => SpecError::InStage { stage: stage.name.clone(), cause: cause.into() },
+            })?;
+        }
+        self.find_cycle().map_or(Ok(()), |cycle| Err(SpecError::Cycle(cycle)))
+    }
+
+    /// Depth first, with a stack of its own because chains can be very deep.
+    fn find_cycle(&self) -> Option<String> {
+        if self.stages.iter().all(|stage| stage.after.is_empty()) {
+            return None;
+        }
+        let mut on_path = vec![false; self.stages.len()];
+        let mut unvisited: Vec<_> = self.stages.iter().map(|stage| stage.after.iter()).collect();
+        for root in 0..self.stages.len() {
+            let mut path = vec![root];
+            while let Some(&stage) = path.last() {
+                on_path[stage] = true;
+                match unvisited[stage].next().map(|&next| next as usize) {
+                    Some(next) if on_path[next] => {
+                        let cycle = path.iter().skip_while(|&&s| s != next).chain([&next]);
+                        let names: Vec<_> =
+                            cycle.map(|&s| &*self.stages[s].name).take(20).collect();
+                        return Some(names.join(" after "));
+                    }
+                    Some(next) => path.push(next),
+                    None => {
+                        on_path[stage] = false;
+                        path.pop();
+                    }
+                }
+            }
+        }
+        None
+    }
+}
+
+impl StageSpec {
+    fn check(&self, stages: usize) -> Result<(), SpecError> {
+        SpecError::count("length of a stage's name", self.name.len(), 0, limits::TEXT)?;
+        let most = if self.gang { limits::TASKS_IN_GANG } else { limits::TASKS_IN_STAGE } as usize;
+        SpecError::count("tasks", self.tasks as usize, 1, most)?;
+        SpecError::count("retries", self.retries as usize, 0, limits::ATTEMPTS as usize - 1)?;
+        SpecError::count("stages to wait for", self.after.len(), 0, limits::DEPENDENCIES)?;
+        check_resources(&self.each)?;
+        check_pairs("constraints", self.constraints.iter().map(|c| (&*c.key, &*c.values)))?;
+        for (what, time) in [("time limit", self.time_limit), ("estimate", self.estimate)] {
+            SpecError::range(what, time.unwrap_or(1), (1, limits::DURATION), units::duration)?;
+        }
+        if let Some(per_node) = self.tasks_per_node {
+            SpecError::count("tasks per node", per_node as usize, 1, most)?;
+            if self.gang && !self.tasks.is_multiple_of(per_node) {
+                return Err(SpecError::UnevenGang { tasks: self.tasks, per_node });
+            }
+        }
+        match self.after.iter().find(|&&stage| stage as usize >= stages) {
+            Some(&stage) => Err(SpecError::UnknownStage(stage)),
+            None => Ok(()),
+        }
+    }
+}

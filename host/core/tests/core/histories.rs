@@ -1,0 +1,325 @@
+//! Seeded random histories, driven by a policy that tries anything.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use heddle_core::*;
+use proptest::{prelude::*, sample::Index, test_runner::RngSeed};
+
+use crate::rig::*;
+
+#[derive(Debug, Clone)]
+enum Step {
+    Join(u8, u64, u64, bool),
+    Silence(Index),
+    Submit(Vec<(StageSpec, Option<Index>)>, Option<Index>),
+    Cancel(Index),
+    Prioritise(Index, i32),
+    Place(Index, Target, u32),
+    Reserve(Index, bool),
+    End(Index, i32),
+    Wait(Millis),
+    NewRound,
+}
+
+fn stage() -> impl Strategy<Value = StageSpec> {
+    let each = (1..4_u64, 0..3_u64, prop::sample::select(&[0, 0, 0, 300, 1_000, 2_000][..]));
+    let layout = (1..6_u32, prop::bool::weighted(0.3), prop::option::weighted(0.2, Just(1)));
+    let running =
+        (prop::option::of(1..200_000_u64), 0..2_u32, any::<bool>(), prop::bool::weighted(0.2));
+    (each, layout, running).prop_map(|(each, layout, (time_limit, retries, requeue, choosy))| {
+        StageSpec {
+            each: Resources { memory_mib: each.1, gpu_millis: each.2, ..Resources::cpus(each.0) },
+            constraints: choosy
+                .then(|| Constraint { key: "rack".into(), values: "a".into() })
+                .into_iter()
+                .collect(),
+            tasks: layout.0,
+            gang: layout.1,
+            tasks_per_node: layout.2,
+            time_limit,
+            retries,
+            requeue_on: RequeueOn { lost: requeue, timeout: requeue, preempt: false },
+            ..StageSpec::default()
+        }
+    })
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    let any = any::<Index>;
+    let pin = (0..14_u32, prop::collection::vec(0..3_u32, 0..3));
+    let target = prop_oneof![
+        3 => Just(Target::Pack),
+        1 => Just(Target::Spread),
+        1 => pin.prop_map(|(node, gpus)| Target::On { node: NodeId(node), gpus }),
+    ];
+    let stages = prop::collection::vec((stage(), prop::option::of(any())), 1..4);
+    prop_oneof![
+        4 => (0..12_u8, 1..9_u64, 0..3_u64, prop::bool::ANY).prop_map(|(n, c, g, r)| Step::Join(n, c, g, r)),
+        1 => any().prop_map(Step::Silence),
+        4 => (stages, prop::option::weighted(0.2, any())).prop_map(|(s, a)| Step::Submit(s, a)),
+        1 => any().prop_map(Step::Cancel),
+        1 => (any(), -2..3).prop_map(|(job, priority)| Step::Prioritise(job, priority)),
+        14 => (any(), target, 0..8_u32).prop_map(|(ask, to, most)| Step::Place(ask, to, most)),
+        3 => (any(), prop::bool::ANY).prop_map(|(ask, patient)| Step::Reserve(ask, patient)),
+        9 => (any(), prop::sample::select(&[0, 0, 0, 1][..])).prop_map(|(a, code)| Step::End(a, code)),
+        2 => (0..300_000_u64).prop_map(Step::Wait),
+        2 => Just(Step::NewRound),
+    ]
+}
+
+/// What a policy knows, from events alone. It rejects events that come out of order.
+#[derive(Debug, Clone, Default, PartialEq)]
+struct Mirror {
+    nodes: BTreeSet<NodeId>,
+    jobs: BTreeMap<JobId, JobView>,
+    asks: BTreeMap<AskId, AskView>,
+    attempts: BTreeSet<AttemptId>,
+}
+
+impl Mirror {
+    fn observe(&mut self, events: impl IntoIterator<Item = Event>) {
+        for event in events {
+            match event {
+                Event::NodeChanged(id, _) => assert!(self.nodes.insert(id)),
+                Event::NodeRemoved(id) => assert!(self.nodes.remove(&id)),
+                Event::JobChanged(job) => _ = self.jobs.insert(job.id, job),
+                Event::JobRemoved(id) => assert!(self.jobs.remove(&id).is_some()),
+                Event::AskChanged(ask) => {
+                    assert!(self.jobs.contains_key(&ask.id.job()));
+                    self.asks.insert(ask.id, ask);
+                }
+                Event::AskRemoved(id) => assert!(self.asks.remove(&id).is_some()),
+                Event::AttemptRunning(attempt) => {
+                    assert!(
+                        self.asks.contains_key(&attempt.ask) && self.attempts.insert(attempt.id)
+                    );
+                }
+                Event::AttemptEnded { attempt, .. } => assert!(self.attempts.remove(&attempt)),
+                Event::Used(_) | Event::Ran(_) => {}
+            }
+        }
+    }
+
+    fn of(cluster: &Cluster) -> Self {
+        let mut mirror = Self::default();
+        mirror.observe(Replay::new(Topics::ALL).next_chunk(cluster, usize::MAX));
+        mirror
+    }
+}
+
+/// What a store would hold, from effects alone.
+#[derive(Default)]
+struct Disk {
+    jobs: BTreeMap<JobId, SavedJob>,
+    started: BTreeSet<(AskId, u32, u32)>,
+}
+
+impl Disk {
+    fn write(&mut self, effect: Effect) {
+        match effect {
+            Effect::Started(attempt) => {
+                let Task { index, attempt: number, .. } = attempt.task;
+                assert!(
+                    self.started.insert((attempt.ask, index, number)),
+                    "an attempt started twice"
+                );
+                let job = self.jobs.get_mut(&attempt.ask.job()).unwrap();
+                let spec = &job.spec.stages[attempt.ask.stage() as usize];
+                assert!(number <= spec.retries + 1 || spec.requeue_on.lost, "a task ran unasked");
+                job.stages[attempt.ask.stage() as usize]
+                    .requeued
+                    .retain(|task| task.index != index);
+                job.running.push(attempt);
+            }
+            Effect::Stopping(attempt) => {
+                let running = &mut self.jobs.get_mut(&attempt.ask.job()).unwrap().running;
+                running.iter_mut().find(|a| a.id == attempt.id).unwrap().stopping =
+                    attempt.stopping;
+            }
+            Effect::Ended { attempt, .. } => {
+                self.jobs
+                    .get_mut(&attempt.ask.job())
+                    .unwrap()
+                    .running
+                    .retain(|a| a.id != attempt.id);
+            }
+            Effect::Requeued { ask, task } => self.stage(ask).requeued.push(task),
+            Effect::Progressed { ask, progress } => self.stage(ask).progress = progress,
+            Effect::Judged { job, verdict } => {
+                self.jobs.get_mut(&job).unwrap().verdict = Some(verdict)
+            }
+            Effect::JobEnded { job, .. } => {
+                assert!(self.jobs.remove(&job).unwrap().running.is_empty())
+            }
+            Effect::Used(_) | Effect::Ran(_) => {}
+        }
+    }
+
+    fn stage(&mut self, ask: AskId) -> &mut SavedStage {
+        &mut self.jobs.get_mut(&ask.job()).unwrap().stages[ask.stage() as usize]
+    }
+
+    fn restore(&self, original: &Cluster) -> Cluster {
+        let mut cluster = Cluster::default();
+        cluster.advance(original.now());
+        original
+            .nodes()
+            .iter()
+            .for_each(|node| _ = cluster.describe_node(node.spec().clone()).unwrap());
+        self.jobs.values().for_each(|job| cluster.restore_job(job.clone()).unwrap());
+        cluster.finish_restoring();
+        let ready = original.nodes().iter().filter(|node| node.state() == NodeState::Ready);
+        ready.for_each(|node| cluster.node_ready(node.id()));
+        cluster.take_events();
+        cluster.check().unwrap();
+        cluster
+    }
+}
+
+fn pick<T: Copy>(index: &Index, items: impl IntoIterator<Item = T>) -> Option<T> {
+    let items: Vec<_> = items.into_iter().collect();
+    (!items.is_empty()).then(|| *index.get(&items))
+}
+
+/// Whether a task fits anywhere, worked out with no index.
+fn fits_somewhere(cluster: &Cluster, spec: &StageSpec) -> bool {
+    let (each, ready) = (&spec.each, |node: &&Node| node.state() == NodeState::Ready);
+    cluster.nodes().iter().filter(ready).any(|node| {
+        let (free, share) = (node.free(), each.gpu_millis.min(WHOLE_GPU));
+        let devices =
+            node.free_millis_by_gpu().iter().filter(|free| u64::from(**free) >= share).count();
+        (spec.constraints.is_empty() || &*node.spec().rack == "a")
+            && free.cpu_millis >= each.cpu_millis
+            && free.memory_mib >= each.memory_mib
+            && devices as u64 >= each.gpu_millis.div_ceil(WHOLE_GPU)
+    })
+}
+
+fn apply(cluster: &mut Cluster, disk: &mut Disk, known: &Mirror, step: &Step) -> Option<()> {
+    let waiting = || known.asks.values().filter(|ask| ask.pending > 0).map(|ask| ask.id);
+    match step {
+        Step::Join(name, count, gpus, in_rack) => {
+            let capacity = Resources {
+                memory_mib: 6,
+                gpu_millis: gpus * WHOLE_GPU,
+                ..Resources::cpus(*count)
+            };
+            let rack = if *in_rack { "a" } else { "b" }.into();
+            let id = cluster.describe_node(NodeSpec { rack, ..node(name, capacity) }).unwrap();
+            cluster.node_ready(id);
+        }
+        Step::Silence(node) => cluster.node_unreachable(pick(node, known.nodes.iter().copied())?),
+        Step::Submit(stages, parent) => {
+            let stages = (0..).zip(stages).map(|(position, (stage, earlier))| {
+                let after = earlier.and_then(|earlier| pick(&earlier, 0..position));
+                StageSpec { after: after.into_iter().collect(), ..stage.clone() }
+            });
+            let after = parent.and_then(|parent| pick(&parent, known.jobs.keys().copied()));
+            let spec =
+                JobSpec { after: after.into_iter().collect(), ..job(stages.collect::<Vec<_>>()) };
+            let (id, stages) = (
+                cluster.submit(spec.clone()).unwrap(),
+                vec![SavedStage::default(); spec.stages.len()],
+            );
+            disk.jobs.insert(
+                id,
+                SavedJob {
+                    id,
+                    spec,
+                    submitted: cluster.now(),
+                    verdict: None,
+                    stages,
+                    running: vec![],
+                },
+            );
+        }
+        Step::Cancel(job) => {
+            cluster
+                .cancel(pick(job, known.jobs.keys().copied())?, Cancellation::ByUser("ada".into()))
+                .unwrap();
+        }
+        Step::Prioritise(job, priority) => {
+            let job = pick(job, known.jobs.keys().copied())?;
+            cluster.set_priority(job, *priority).unwrap();
+            disk.jobs.get_mut(&job)?.spec.priority = *priority;
+        }
+        Step::Place(ask, target, at_most) => {
+            let ask = pick(ask, waiting())?;
+            let spec = &disk.jobs[&ask.job()].spec.stages[ask.stage() as usize];
+            let fits = fits_somewhere(cluster, spec);
+            let is_open = cluster
+                .openings()
+                .contains(&Opening { shape: known.asks[&ask].shape, within: None });
+            let result = cluster.place(ask, target, *at_most, None);
+            if !matches!(target, Target::On { .. }) && result != Err(Refusal::NotAllowed) {
+                assert!(!is_open || result.is_ok(), "an opening was refused");
+                let is_plain = !spec.gang && spec.tasks_per_node.is_none();
+                assert!(
+                    !is_plain || fits == (result != Err(Refusal::NoRoom)),
+                    "the search is wrong"
+                );
+            }
+        }
+        Step::Reserve(ask, patient) => _ = cluster.reserve(pick(ask, waiting())?, *patient),
+        Step::End(attempt, code) => {
+            let attempt = pick(attempt, known.attempts.iter().copied())?;
+            let stopped = cluster.attempt(attempt)?.stopping.is_some() && *code == 0;
+            cluster.attempt_ended(attempt, Report { stopped, ..Report::new(Exit::Code(*code)) });
+        }
+        Step::Wait(time) => cluster.advance(cluster.now() + time),
+        Step::NewRound => cluster.begin_round(),
+    }
+    Some(())
+}
+
+/// Drops what a restart or a replay may rightly change: shape ids, and stages that ended lately.
+fn comparable(mut mirror: Mirror) -> Mirror {
+    for ask in mirror.asks.values_mut() {
+        (ask.shape, ask.after) = (ShapeId(0), Vec::new());
+    }
+    mirror
+}
+
+/// Returns every effect.
+fn play(steps: &[Step], replay_from: usize) -> Vec<Effect> {
+    let (mut cluster, mut disk, mut effects) = (Cluster::default(), Disk::default(), Vec::new());
+    let (mut known, mut newcomer, mut replay) =
+        (Mirror::default(), Mirror::default(), Replay::new(Topics::ALL));
+    for (number, step) in steps.iter().enumerate() {
+        apply(&mut cluster, &mut disk, &known, step);
+        cluster.check().unwrap();
+        let events = cluster.take_events();
+        newcomer.observe(events.iter().filter(|event| replay.covers(event)).cloned());
+        known.observe(events);
+        if number >= replay_from {
+            newcomer.observe(replay.next_chunk(&cluster, 2));
+        }
+        for effect in cluster.take_effects() {
+            effects.push(effect.clone());
+            disk.write(effect);
+        }
+        let truth = comparable(Mirror::of(&cluster));
+        assert_eq!(comparable(known.clone()), truth, "events and a replay disagree");
+        assert_eq!(
+            comparable(Mirror::of(&disk.restore(&cluster))),
+            truth,
+            "a restart changes the state"
+        );
+        if replay.is_done() {
+            assert_eq!(comparable(newcomer.clone()), truth, "a replay in chunks went wrong");
+        }
+    }
+    effects
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 100, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn any_history_keeps_the_invariants_and_survives_a_restart_after_each_step(
+        steps in prop::collection::vec(step(), 50..200),
+        replay_from in 0..150_usize,
+    ) {
+        prop_assert_eq!(play(&steps, replay_from), play(&steps, usize::MAX));
+    }
+}

@@ -1,0 +1,8 @@
+//! The core through its public interface, with its invariants checked after every step.
+#![allow(clippy::unwrap_used, clippy::panic, reason = "test helpers")]
+
+mod fitting;
+mod histories;
+mod lifecycle;
+mod reservations;
+mod rig;

@@ -1,0 +1,201 @@
+//! All that a running policy can reach, and the meters on it.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
+
+use heddle_core::{AskId, Cluster, Instant, Refusal, units::MINUTE};
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::{
+    FaultKind, Limits,
+    bindings::{cluster, log, types},
+    limits::{CPU_PER_ITEM, MEMORY_PER_ITEM},
+};
+
+const LINE_BYTES: usize = 1_000;
+const LINES_KEPT: usize = 20;
+
+/// A policy's text, cut to a length that is safe to keep.
+pub(crate) fn clipped(mut text: String) -> String {
+    if text.len() > LINE_BYTES {
+        text.truncate(text.floor_char_boundary(LINE_BYTES));
+        text.push('…');
+        text.shrink_to_fit();
+    }
+    text
+}
+
+/// Stops a call, and tells [`crate::Instance`] which limit did it.
+#[derive(Debug, thiserror::Error)]
+#[error("{1}")]
+pub(crate) struct Overrun(pub(crate) FaultKind, String);
+
+pub(crate) struct Guest {
+    pub(crate) name: String,
+    limits: Limits,
+    /// The real cluster during a round, and otherwise an empty stand-in.
+    pub(crate) cluster: Box<Cluster>,
+    pub(crate) in_round: bool,
+    pub(crate) now: Instant,
+    /// How much state the policy has to keep, which raises its memory limit.
+    pub(crate) state_items: u64,
+    pub(crate) memory_bytes: u64,
+    /// How much work this call has done, which raises its time limit.
+    call_items: u32,
+    /// The thread's CPU time at the call's first interruption. Short calls never read the clock.
+    call_began: Option<Duration>,
+    pub(crate) illegal: BTreeMap<Refusal, u64>,
+    pub(crate) last_lines: VecDeque<String>,
+    pub(crate) dropped_lines: u64,
+    /// The current minute, and the bytes printed in it.
+    printed: (u64, u64),
+}
+
+impl Guest {
+    pub(crate) fn new(limits: Limits) -> Self {
+        Self {
+            name: String::new(),
+            limits,
+            cluster: Box::default(),
+            in_round: false,
+            now: 0,
+            state_items: 0,
+            memory_bytes: 0,
+            call_items: 0,
+            call_began: None,
+            illegal: BTreeMap::new(),
+            last_lines: VecDeque::new(),
+            dropped_lines: 0,
+            printed: (0, 0),
+        }
+    }
+
+    pub(crate) fn begin_call(&mut self, items: usize) {
+        self.call_items = items.try_into().unwrap_or(u32::MAX);
+        self.call_began = None;
+    }
+
+    /// Counts the thread's CPU time, so that a paused or starved host blames no policy.
+    pub(crate) fn check_cpu_time(&mut self) -> Result<(), Overrun> {
+        let now = Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+        let used = now.saturating_sub(*self.call_began.get_or_insert(now));
+        let allowed = Duration::from_millis(self.limits.cpu_time) + CPU_PER_ITEM * self.call_items;
+        if used <= allowed {
+            return Ok(());
+        }
+        let allowed = heddle_core::units::duration(allowed.as_millis() as u64);
+        Err(Overrun(FaultKind::CpuTime, format!("it used more than {allowed} of CPU time")))
+    }
+
+    fn grow(&mut self, bytes: u64) -> wasmtime::Result<bool> {
+        let allowed = self.limits.memory + MEMORY_PER_ITEM * self.state_items;
+        if self.memory_bytes.saturating_add(bytes) > allowed {
+            let allowed = heddle_core::units::size(allowed >> 20);
+            let message = format!("it asked for more than {allowed} of memory");
+            return Err(Overrun(FaultKind::Memory, message).into());
+        }
+        self.memory_bytes += bytes;
+        Ok(true)
+    }
+
+    fn act<T>(
+        &mut self,
+        action: impl FnOnce(&mut Cluster) -> Result<T, Refusal>,
+    ) -> Result<T, cluster::Refusal> {
+        let result =
+            if self.in_round { action(&mut self.cluster) } else { Err(Refusal::NotAllowed) };
+        result.map_err(|refusal| {
+            if refusal.is_mistake() {
+                *self.illegal.entry(refusal).or_default() += 1;
+            }
+            refusal.into()
+        })
+    }
+}
+
+impl wasmtime::ResourceLimiter for Guest {
+    fn memory_growing(
+        &mut self,
+        from: usize,
+        to: usize,
+        _: Option<usize>,
+    ) -> wasmtime::Result<bool> {
+        self.grow(to.saturating_sub(from) as u64)
+    }
+
+    fn table_growing(
+        &mut self,
+        from: usize,
+        to: usize,
+        _: Option<usize>,
+    ) -> wasmtime::Result<bool> {
+        self.grow((to.saturating_sub(from) as u64).saturating_mul(size_of::<usize>() as u64))
+    }
+
+    fn instances(&self) -> usize {
+        256
+    }
+
+    /// Each one reserves gigabytes of address space, however small it is.
+    fn memories(&self) -> usize {
+        8
+    }
+}
+
+impl types::Host for Guest {}
+
+impl log::Host for Guest {
+    fn print(&mut self, line: String) {
+        let line = clipped(line);
+        if self.printed.0 != self.now / MINUTE {
+            self.printed = (self.now / MINUTE, 0);
+        }
+        // Each line has a cost of its own, so that empty ones are not free.
+        self.printed.1 += line.len() as u64 + 64;
+        if self.printed.1 <= self.limits.output {
+            tracing::info!(target: "policy", policy = ?self.name, "{}", line.escape_debug());
+        } else {
+            self.dropped_lines += 1;
+        }
+        if self.last_lines.len() == LINES_KEPT {
+            self.last_lines.pop_front();
+        }
+        self.last_lines.push_back(line);
+    }
+}
+
+impl cluster::Host for Guest {
+    fn openings(&mut self) -> Vec<cluster::Opening> {
+        let openings = self.cluster.openings().into_iter();
+        openings.map(|o| cluster::Opening { shape: o.shape.0, within: o.within }).collect()
+    }
+
+    fn place(
+        &mut self,
+        ask: u64,
+        to: cluster::Target,
+        at_most: u32,
+        expected: Option<u64>,
+    ) -> Result<Vec<cluster::Started>, cluster::Refusal> {
+        let started =
+            self.act(|cluster| cluster.place(AskId(ask), &to.into(), at_most, expected))?;
+        self.call_items = self.call_items.saturating_add(started.len() as u32);
+        let started = started.into_iter();
+        Ok(started.map(|s| cluster::Started { attempt: s.attempt.0, node: s.node.0 }).collect())
+    }
+
+    fn candidates(&mut self, ask: u64, limit: u32) -> Vec<cluster::Candidate> {
+        let convert = |found: heddle_core::Candidate| cluster::Candidate {
+            node: found.node.0,
+            free: (&found.free).into(),
+            free_millis_by_gpu: found.free_millis_by_gpu,
+        };
+        self.cluster.candidates(AskId(ask), limit).into_iter().map(convert).collect()
+    }
+
+    fn reserve(&mut self, ask: u64, patient: bool) -> Result<Option<u64>, cluster::Refusal> {
+        self.act(|cluster| cluster.reserve(AskId(ask), patient))
+    }
+}

@@ -1,0 +1,252 @@
+//! One running policy.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use heddle_core::{Cluster, Event, Instant, JobId, Refusal, Replay, StallWatch, units};
+use wasmtime::{Store, UpdateDeadline, WasmBacktrace};
+
+use crate::{
+    Fault, FaultKind, LoadError, Manifest, Program, Setting, Settings,
+    bindings::{Policy, types},
+    guest::{Guest, Overrun, clipped},
+    program::causes,
+};
+
+/// Events go in by this many, which bounds what one call copies into the policy.
+const EVENTS_PER_CALL: usize = 1_024;
+const SETTINGS_KEPT: usize = 100;
+
+#[derive(Debug, Clone, Default)]
+pub struct Stats {
+    pub rounds: u64,
+    pub round_time: Duration,
+    pub longest_round: Duration,
+    pub memory_bytes: u64,
+    pub illegal_actions: BTreeMap<Refusal, u64>,
+    pub dropped_lines: u64,
+}
+
+/// After any call gives a [`Fault`], the instance must be dropped.
+pub struct Instance {
+    program: Program,
+    store: Store<Guest>,
+    exports: Policy,
+    manifest: Manifest,
+    settings: Settings,
+    /// Events that it has not yet observed.
+    inbox: Vec<types::Event>,
+    wake_at: Option<Instant>,
+    stall: StallWatch,
+    stats: Stats,
+}
+
+/// Runs policy code within the limits.
+fn call<T>(
+    program: &Program,
+    store: &mut Store<Guest>,
+    (function, items): (&str, usize),
+    code: impl FnOnce(&mut Store<Guest>) -> wasmtime::Result<T>,
+) -> Result<T, Fault> {
+    store.data_mut().begin_call(items);
+    store.set_epoch_deadline(1);
+    program.sandbox.ticker.during(|| code(store)).map_err(|error| {
+        let (kind, cause) = match error.downcast_ref::<Overrun>() {
+            Some(overrun) => (overrun.0, overrun.to_string()),
+            None => (FaultKind::Trap, clipped(error.root_cause().to_string())),
+        };
+        let frames = error.downcast_ref::<WasmBacktrace>().map(WasmBacktrace::to_string);
+        let frames = frames.iter().flat_map(|text| text.lines().skip(1));
+        Fault {
+            kind,
+            message: format!("in {function}: {cause}"),
+            backtrace: frames.map(|frame| clipped(frame.trim().into())).collect(),
+            output: store.data().last_lines.iter().cloned().collect(),
+        }
+    })
+}
+
+impl Instance {
+    pub(crate) fn new(program: &Program) -> Result<Self, LoadError> {
+        let limits = program.sandbox.limits;
+        let mut store = Store::new(program.pre.engine(), Guest::new(limits));
+        store.limiter(|guest| guest);
+        store.epoch_deadline_callback(|mut store| {
+            store.data_mut().check_cpu_time()?;
+            Ok(UpdateDeadline::Continue(1))
+        });
+        let instance = call(program, &mut store, ("start-up", 0), |s| {
+            program.pre.instance_pre().instantiate(s)
+        })?;
+        let exports = Policy::new(&mut store, &instance);
+        let exports = exports.map_err(|error| LoadError::NotPolicy(causes(&error)))?;
+        let described = call(program, &mut store, ("describe", 0), |s| exports.call_describe(s))?;
+        let setting = |setting: types::Setting| Setting {
+            name: clipped(setting.name),
+            default: clipped(setting.default),
+            help: clipped(setting.help),
+        };
+        let manifest = Manifest {
+            name: clipped(described.name),
+            summary: clipped(described.summary),
+            settings: described.settings.into_iter().take(SETTINGS_KEPT).map(setting).collect(),
+            topics: described.topics.into(),
+        };
+        store.data_mut().name.clone_from(&manifest.name);
+        Ok(Self {
+            program: program.clone(),
+            store,
+            exports,
+            manifest,
+            settings: Settings::new(),
+            inbox: Vec::new(),
+            // Its first round is due whether or not anything changes.
+            wake_at: Some(0),
+            stall: StallWatch::new(limits.stall),
+            stats: Stats::default(),
+        })
+    }
+
+    pub(crate) fn configure(&mut self, given: &Settings) -> Result<(), LoadError> {
+        let described = self.manifest.settings.iter();
+        let mut settings: Settings =
+            described.map(|s| (s.name.clone(), s.default.clone())).collect();
+        if let Some(name) = given.keys().find(|name| !settings.contains_key(*name)) {
+            let known = match Vec::from_iter(settings.into_keys()) {
+                names if names.is_empty() => "it takes none".into(),
+                names => format!("it takes {}", names.join(", ")),
+            };
+            return Err(LoadError::UnknownSetting { name: name.clone(), known });
+        }
+        settings.extend(given.clone());
+        let pairs = Vec::from_iter(settings.clone());
+        self.settings = settings;
+        let answer = self.call(("configure", 0), |policy, s| policy.call_configure(s, &pairs))?;
+        answer.map_err(|cause| LoadError::Settings(clipped(cause)))
+    }
+
+    fn call<T>(
+        &mut self,
+        what: (&str, usize),
+        code: impl FnOnce(&Policy, &mut Store<Guest>) -> wasmtime::Result<T>,
+    ) -> Result<T, Fault> {
+        call(&self.program, &mut self.store, what, |store| code(&self.exports, store))
+    }
+
+    pub fn program(&self) -> &Program {
+        &self.program
+    }
+
+    pub fn manifest(&self) -> &Manifest {
+        &self.manifest
+    }
+
+    /// Every setting, defaults included.
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    pub fn stats(&self) -> Stats {
+        let guest = self.store.data();
+        Stats {
+            memory_bytes: guest.memory_bytes,
+            illegal_actions: guest.illegal.clone(),
+            dropped_lines: guest.dropped_lines,
+            ..self.stats.clone()
+        }
+    }
+
+    /// Queues those of the events that the policy wants. It runs no policy code.
+    pub fn tell(&mut self, cluster: &Cluster, events: &[Event]) {
+        let topics = self.manifest.topics;
+        self.inbox.extend(events.iter().filter(|event| topics.include(event)).map(Into::into));
+        let guest = self.store.data_mut();
+        guest.now = cluster.now();
+        // Memory never shrinks, so the allowance follows the most that it has had to keep.
+        guest.state_items = guest.state_items.max(cluster.size(topics) as u64);
+    }
+
+    /// Lets the policy observe what is queued. Any thread may do this.
+    pub fn catch_up(&mut self) -> Result<(), Fault> {
+        let (mut inbox, now) = (std::mem::take(&mut self.inbox), self.store.data().now);
+        for events in inbox.chunks(EVENTS_PER_CALL) {
+            self.call(("observe", events.len()), |policy, s| policy.call_observe(s, now, events))?;
+        }
+        inbox.clear();
+        inbox.shrink_to(EVENTS_PER_CALL);
+        self.inbox = inbox;
+        Ok(())
+    }
+
+    /// Teaches a new instance the whole state at once, for drivers that can afford to wait.
+    /// Events that the cluster still holds are dropped, since the replay includes their result.
+    pub fn learn(&mut self, cluster: &mut Cluster) -> Result<(), Fault> {
+        cluster.take_events();
+        let mut replay = Replay::new(self.manifest.topics);
+        while !replay.is_done() {
+            self.tell(cluster, &replay.next_chunk(cluster, EVENTS_PER_CALL));
+            self.catch_up()?;
+        }
+        Ok(())
+    }
+
+    /// When it asked to be called again.
+    pub fn wake_at(&self) -> Option<Instant> {
+        self.wake_at
+    }
+
+    /// When [`Self::check_for_stall`] next has something to do.
+    pub fn next_stall_check(&self) -> Instant {
+        self.stall.next_look()
+    }
+
+    /// Runs a round. What the policy placed before any fault was checked, and stands.
+    pub fn schedule(&mut self, cluster: &mut Box<Cluster>) -> Result<(), Fault> {
+        let (began, now) = (std::time::Instant::now(), cluster.now());
+        self.catch_up()?;
+        cluster.begin_round();
+        self.lend(cluster, true);
+        let answer = self.call(("schedule", 0), |policy, store| policy.call_schedule(store, now));
+        self.lend(cluster, false);
+        self.wake_at = answer?.map(|at| at.max(now + Self::SHORTEST_SLEEP));
+        let took = began.elapsed();
+        self.stats.rounds += 1;
+        self.stats.round_time += took;
+        self.stats.longest_round = self.stats.longest_round.max(took);
+        Ok(())
+    }
+
+    /// Keeps a policy that always asks for another round from taking a whole core.
+    const SHORTEST_SLEEP: u64 = 10;
+
+    /// A store must own what its host calls use, so the cluster moves in for the round and out.
+    fn lend(&mut self, cluster: &mut Box<Cluster>, in_round: bool) {
+        let guest = self.store.data_mut();
+        std::mem::swap(&mut guest.cluster, cluster);
+        guest.in_round = in_round;
+    }
+
+    pub fn explain(&mut self, job: JobId) -> Result<Option<String>, Fault> {
+        self.catch_up()?;
+        let reason =
+            self.call(("explain", 0), |policy, store| policy.call_explain(store, job.0))?;
+        Ok(reason.filter(|reason| !reason.trim().is_empty()).map(clipped))
+    }
+
+    /// Faults the policy if work has fitted for too long, and it cannot say why that is right.
+    pub fn check_for_stall(&mut self, cluster: &mut Cluster) -> Result<(), Fault> {
+        for job in self.stall.look(cluster).into_iter().map(|ask| ask.job()) {
+            if self.explain(job)?.is_none() {
+                let time = units::duration(self.program.sandbox.limits.stall);
+                return Err(Fault {
+                    kind: FaultKind::Stall,
+                    message: format!(
+                        "job {job} fitted for {time}, and was neither placed nor explained"
+                    ),
+                    backtrace: Vec::new(),
+                    output: self.store.data().last_lines.iter().cloned().collect(),
+                });
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,20 @@
+//! Runs scheduling policies as WebAssembly components. This is the only crate that knows wasmtime.
+//!
+//! A [`Sandbox`] compiles a [`Source`] into a [`Program`], which starts as an [`Instance`]. An
+//! instance learns the cluster from a [`heddle_core::Replay`] and then runs rounds. Whatever it
+//! does, the worst result is a [`Fault`], after which it is thrown away.
+
+mod bindings;
+mod fault;
+mod guest;
+mod instance;
+mod limits;
+mod lineage;
+mod program;
+mod ticker;
+
+pub use fault::{Fault, FaultKind, LoadError};
+pub use instance::{Instance, Stats};
+pub use limits::{Limits, MAX_COMPONENT_BYTES};
+pub use lineage::{Choice, Lineage, Settings};
+pub use program::{Manifest, Program, Sandbox, Setting, Source, make_component};

@@ -1,0 +1,26 @@
+//! The scheduler's clock. It reads the wall clock once, so later steps of that change nothing.
+
+use std::time::{Duration, SystemTime};
+
+use heddle_core::Instant;
+
+pub(crate) struct Clock {
+    origin: Instant,
+    started: std::time::Instant,
+}
+
+impl Clock {
+    /// Starts no earlier than `last`, the latest time that was stored.
+    pub(crate) fn after(last: Instant) -> Self {
+        let wall = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as Instant;
+        Self { origin: wall.max(last), started: std::time::Instant::now() }
+    }
+
+    pub(crate) fn now(&self) -> Instant {
+        self.origin + self.started.elapsed().as_millis() as Instant
+    }
+
+    pub(crate) fn until(&self, time: Instant) -> Duration {
+        Duration::from_millis(time.saturating_sub(self.now()))
+    }
+}

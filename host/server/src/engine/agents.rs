@@ -1,0 +1,211 @@
+//! Connected agents: squaring their inventory with the core's, and the orders waiting for them.
+
+use std::collections::{HashMap, HashSet};
+
+use heddle_core::{AttemptId, Exit, NodeId, Report};
+use heddle_proto::{self as proto, HostMessage, Launch, ReadOutput, report};
+use rustc_hash::FxHashMap;
+use tokio::sync::mpsc;
+use tonic::Status;
+
+use super::Engine;
+use crate::{Error, spec, store::OutputNote};
+
+/// Keeps a message well under the size limit, whatever the environments.
+const LAUNCHES_PER_MESSAGE: usize = 32;
+const CAUSE_CHARS: usize = 1_000;
+
+type Sender = mpsc::UnboundedSender<Result<HostMessage, Status>>;
+
+/// One connection of one agent. Messages from a connection that was replaced are ignored.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Session {
+    node: NodeId,
+    number: u64,
+}
+
+struct Link {
+    session: Session,
+    sender: Sender,
+    /// Attempts that it runs though the host gave them up. It gets no work until they are gone.
+    stale: HashSet<u64>,
+}
+
+pub(super) struct Agents {
+    epoch: u64,
+    sessions: u64,
+    incarnations: HashMap<NodeId, String>,
+    links: FxHashMap<NodeId, Link>,
+    outbox: FxHashMap<NodeId, HostMessage>,
+    output_notes: FxHashMap<AttemptId, OutputNote>,
+}
+
+impl Agents {
+    pub(super) fn new(epoch: u64, incarnations: HashMap<NodeId, String>) -> Self {
+        let (links, outbox, output_notes) = Default::default();
+        Self { epoch, sessions: 0, incarnations, links, outbox, output_notes }
+    }
+
+    pub(super) fn reset(&mut self, incarnations: HashMap<NodeId, String>) {
+        *self = Self { sessions: self.sessions, ..Self::new(self.epoch, incarnations) };
+    }
+
+    pub(super) fn launch(&mut self, node: NodeId, launch: Launch) {
+        self.outbox.entry(node).or_default().launch.push(launch);
+    }
+
+    pub(super) fn stop(&mut self, node: NodeId, attempt: AttemptId) {
+        self.outbox.entry(node).or_default().stop.push(attempt.0);
+    }
+
+    pub(super) fn take_output_note(&mut self, attempt: AttemptId) -> OutputNote {
+        self.output_notes.remove(&attempt).unwrap_or_default()
+    }
+
+    /// Call after the commit. Orders for an absent agent are worked out afresh when it is back.
+    pub(super) fn flush(&mut self) {
+        for (node, mut last) in self.outbox.drain() {
+            let Some(link) = self.links.get(&node) else { continue };
+            let send =
+                |message| _ = link.sender.send(Ok(HostMessage { epoch: self.epoch, ..message }));
+            while last.launch.len() > LAUNCHES_PER_MESSAGE {
+                let launch = last.launch.drain(..LAUNCHES_PER_MESSAGE).collect();
+                let forget = std::mem::take(&mut last.forget);
+                send(HostMessage { forget, launch, ..HostMessage::default() });
+            }
+            send(last);
+        }
+    }
+}
+
+fn clip(text: String) -> String {
+    text.chars().take(CAUSE_CHARS).collect()
+}
+
+impl Engine {
+    pub(crate) fn attach(
+        &mut self,
+        hello: proto::Hello,
+        ended: Vec<proto::Report>,
+        sender: Sender,
+    ) -> Result<Session, Error> {
+        if hello.protocol != proto::PROTOCOL {
+            return Err(Error::Protocol(hello.protocol));
+        }
+        let described = hello.node.unwrap_or_default();
+        let known = self.cluster.node_named(&described.name).map(|node| node.id());
+        let is_same =
+            known.and_then(|node| self.agents.incarnations.get(&node)) == Some(&hello.incarnation);
+        let link = known.and_then(|node| self.agents.links.get(&node));
+        if !is_same && link.is_some_and(|link| !link.sender.is_closed()) {
+            return Err(Error::NameTaken(described.name));
+        }
+        let node = self.cluster.describe_node(spec::node(&described))?;
+        self.store.save_node(&described, &hello.incarnation)?;
+        self.agents.incarnations.insert(node, hello.incarnation);
+        // Orders from this batch were meant for the old connection.
+        self.save_effects()?;
+        self.agents.outbox.remove(&node);
+
+        let mut stale: HashSet<_> = hello.running.into_iter().collect();
+        ended.into_iter().for_each(|report| self.end_attempt(node, report));
+        self.save_effects()?;
+        let booked: Vec<_> =
+            self.cluster.node(node).into_iter().flat_map(|n| n.attempts()).collect();
+        for id in booked {
+            let Some(attempt) = self.cluster.attempt(id).cloned() else { continue };
+            match (stale.remove(&id.0), attempt.stopping.is_some()) {
+                (true, true) => self.agents.stop(node, id),
+                (true, false) => {}
+                (false, _) if !is_same => {
+                    let exit = Exit::Lost("its node restarted, or lost its records".into());
+                    self.cluster.attempt_ended(id, Report::new(exit));
+                }
+                // The agent's records are complete, so the launch never reached it.
+                (false, false) => self.launch(&attempt)?,
+                (false, true) => {
+                    let exit = Exit::NotStarted("it was stopped first".into());
+                    self.agents.output_notes.insert(id, OutputNote { silent: true, error: None });
+                    self.cluster.attempt_ended(id, Report { stopped: true, ..Report::new(exit) });
+                }
+            }
+        }
+        stale.iter().for_each(|&attempt| self.agents.stop(node, AttemptId(attempt)));
+        if stale.is_empty() {
+            self.cluster.node_ready(node);
+        }
+        self.agents.sessions += 1;
+        let session = Session { node, number: self.agents.sessions };
+        self.agents.links.insert(node, Link { session, sender, stale });
+        tracing::debug!("node {} joined", described.name.escape_debug());
+        Ok(session)
+    }
+
+    pub(crate) fn reports(&mut self, session: Session, ended: Vec<proto::Report>) {
+        let node = session.node;
+        let Some(link) = self.agents.links.get_mut(&node).filter(|l| l.session == session) else {
+            return;
+        };
+        if !link.stale.is_empty() {
+            ended.iter().for_each(|report| _ = link.stale.remove(&report.attempt));
+            if link.stale.is_empty() {
+                self.cluster.node_ready(node);
+            }
+        }
+        ended.into_iter().for_each(|report| self.end_attempt(node, report));
+    }
+
+    fn end_attempt(&mut self, node: NodeId, report: proto::Report) {
+        let id = AttemptId(report.attempt);
+        self.agents.outbox.entry(node).or_default().forget.push(id.0);
+        if self.cluster.attempt(id).is_none_or(|attempt| attempt.node != node) {
+            return;
+        }
+        let exit = match report.exit {
+            Some(report::Exit::Code(code)) => Exit::Code(code),
+            Some(report::Exit::Signal(signal)) => Exit::Signal(signal),
+            Some(report::Exit::NotStarted(cause)) => Exit::NotStarted(clip(cause)),
+            Some(report::Exit::Lost(cause)) => Exit::Lost(clip(cause)),
+            None => Exit::Lost("its agent gave no exit status".into()),
+        };
+        let note = OutputNote { silent: report.silent, error: report.output_error.map(clip) };
+        self.agents.output_notes.insert(id, note);
+        self.cluster
+            .attempt_ended(id, Report { exit, stopped: report.stopped, age: report.age_ms });
+    }
+
+    pub(crate) fn detach(&mut self, session: Session) {
+        if self.agents.links.get(&session.node).is_some_and(|link| link.session == session) {
+            self.agents.links.remove(&session.node);
+            self.cluster.node_unreachable(session.node);
+            let name = self.cluster.node(session.node).map_or("", |node| &node.spec().name);
+            tracing::warn!("node {} is unreachable", name.escape_debug());
+        }
+    }
+
+    /// Asks a node for an attempt's output. Returns whether it is there to ask.
+    pub(crate) fn request_output(&mut self, node: &str, read: ReadOutput) -> bool {
+        let node = self.cluster.node_named(node).map(|node| node.id());
+        let node = node.filter(|node| self.agents.links.contains_key(node));
+        node.map(|node| self.agents.outbox.entry(node).or_default().read.push(read)).is_some()
+    }
+
+    pub(crate) fn nodes(&self) -> Vec<proto::Node> {
+        let describe = |node: &heddle_core::Node| proto::Node {
+            name: node.spec().name.to_string(),
+            state: <&str>::from(node.state()).into(),
+            rack: node.spec().rack.to_string(),
+            labels: node
+                .spec()
+                .labels
+                .iter()
+                .map(|(k, v)| (k.to_string(), v.to_string()))
+                .collect(),
+            capacity: Some(spec::resources_to_proto(&node.spec().capacity)),
+            free: Some(spec::resources_to_proto(&node.free())),
+            free_millis_by_gpu: node.free_millis_by_gpu(),
+            running: node.attempts().len() as u32,
+        };
+        self.cluster.nodes().iter().map(describe).collect()
+    }
+}

@@ -1,0 +1,108 @@
+//! What clients do to jobs. The core knows the live ones, and the store the rest.
+
+use heddle_core::{Cancellation, JobId, Name, Wait};
+use heddle_proto::{Explanation, JobState, SubmitResponse};
+use tokio::sync::watch;
+
+use super::{Engine, watchers::Waiter};
+use crate::{Error, spec::Submission, store::read};
+
+/// How many stages `why` gives a reason for.
+const REASONS: usize = 20;
+
+fn in_stage(stage: &Name, stages: usize, reason: impl std::fmt::Display) -> String {
+    if stages > 1 { format!("stage {stage}: {reason}") } else { reason.to_string() }
+}
+
+impl Engine {
+    pub(crate) fn submit(&mut self, mut submission: Submission) -> Result<SubmitResponse, Error> {
+        let owner = submission.spec.owner.clone();
+        if let Some(key) = &submission.key
+            && let Some(id) = read::job_with_key(self.store.db(), &owner.user, key)?
+        {
+            return Ok(SubmitResponse { id: id.0, warnings: Vec::new() });
+        }
+        let mut spec = heddle_core::JobSpec { owner, ..Default::default() };
+        std::mem::swap(&mut spec, &mut submission.spec);
+        let mut doom = None;
+        for parent in std::mem::take(&mut spec.after) {
+            if self.cluster.has_job(parent) {
+                spec.after.push(parent);
+                continue;
+            }
+            self.save_effects()?;
+            let verdict = read::verdict(self.store.db(), parent)?;
+            doom = doom.or(verdict.map(|verdict| verdict.for_children(parent)));
+        }
+        let stages = spec.stages.len();
+        let id = self.cluster.submit(spec)?;
+        self.store.save_job(id, &submission, self.cluster.now())?;
+        let warning = match doom {
+            Some(cause) => {
+                let _ = self.cluster.cancel(id, cause);
+                Some("it was cancelled at once: a job that it waits for did not succeed".into())
+            }
+            None => self.cluster.misfit(id).map(|(stage, wait)| in_stage(&stage, stages, wait)),
+        };
+        Ok(SubmitResponse { id: id.0, warnings: warning.into_iter().collect() })
+    }
+
+    /// Returns those of the jobs that had ended already.
+    pub(crate) fn cancel(&mut self, jobs: &[JobId], user: &str) -> Result<Vec<JobId>, Error> {
+        let ended: Vec<_> =
+            jobs.iter().copied().filter(|job| !self.cluster.has_job(*job)).collect();
+        ended.iter().try_for_each(|job| read::verdict(self.store.db(), *job).map(drop))?;
+        for &job in jobs {
+            // An earlier job in the list may have taken this one down with it.
+            let _ = self.cluster.cancel(job, Cancellation::ByUser(user.into()));
+        }
+        Ok(ended)
+    }
+
+    pub(crate) fn set_priority(&mut self, job: JobId, priority: i32) -> Result<(), Error> {
+        if self.cluster.set_priority(job, priority).is_err() {
+            read::verdict(self.store.db(), job)?;
+            return Err(Error::Ended(job));
+        }
+        Ok(self.store.set_priority(job, priority)?)
+    }
+
+    /// Call between batches.
+    pub(crate) fn wait(&mut self, jobs: &[JobId], waiter: &Waiter) -> Result<(), Error> {
+        for &job in jobs {
+            if self.cluster.has_job(job) {
+                self.watchers.wait(job, waiter.clone());
+            } else if let Some(end) = read::job_end(self.store.db(), job)? {
+                let _ = waiter.send(Ok(end));
+            }
+        }
+        Ok(())
+    }
+
+    /// Call between batches. `None` if the job is not live.
+    pub(crate) fn follow(&mut self, job: JobId) -> Option<watch::Receiver<()>> {
+        self.cluster.has_job(job).then(|| self.watchers.follow(job))
+    }
+
+    /// Call between batches.
+    pub(crate) fn why(&mut self, id: JobId) -> Result<Explanation, Error> {
+        let job = read::job(self.store.db(), id)?;
+        let (state, tasks) = (job.state(), job.tasks.unwrap_or_default());
+        let mut reasons = Vec::from_iter(job.reason);
+        if state == JobState::Succeeded {
+            reasons.push("every task exited with status 0".into());
+        }
+        if tasks.running > 0 {
+            reasons.push(format!("{} of its {} tasks are running", tasks.running, tasks.total));
+        }
+        let waits = self.cluster.why(id, REASONS);
+        let policy_decides = |wait: &Wait| matches!(wait, Wait::Policy | Wait::NoRoom { .. });
+        let from_policy =
+            waits.iter().any(|(_, w)| policy_decides(w)).then(|| self.explain(id)).flatten();
+        let stages = self.cluster.stage_count(id);
+        let waits = waits.iter().filter(|(_, wait)| *wait != Wait::Policy || from_policy.is_none());
+        reasons.extend(waits.map(|(stage, wait)| in_stage(stage, stages, wait)));
+        reasons.extend(from_policy);
+        Ok(Explanation { id: id.0, state: state.into(), reasons })
+    }
+}

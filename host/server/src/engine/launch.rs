@@ -1,0 +1,77 @@
+//! Builds the order that starts an attempt. Commands and environments live in the store only.
+
+use heddle_core::{AskId, Attempt};
+use heddle_proto::{Empty, Launch, OutputFile, launch::Output, push_variable};
+use rustc_hash::FxHashMap;
+
+use super::Engine;
+use crate::{
+    output_path::Destination,
+    store::read::{self, StageInJob},
+};
+
+const STAGES_CACHED: usize = 64;
+
+/// The stages that launched tasks lately, each with all of the environment that its tasks share.
+#[derive(Default)]
+pub(super) struct Launcher(FxHashMap<AskId, (StageInJob, Vec<u8>)>);
+
+fn load(db: &rusqlite::Connection, ask: AskId) -> rusqlite::Result<(StageInJob, Vec<u8>)> {
+    let (found, mut environment) = (read::stage(db, ask)?, read::environment(db, ask.job())?);
+    if let Some(command) = &found.stage.command {
+        push_variable(&mut environment, "PWD", &command.cwd);
+        for entry in &command.env {
+            environment.extend_from_slice(entry);
+            environment.push(0);
+        }
+    }
+    push_variable(&mut environment, "HEDDLE_JOB_ID", ask.job().to_string());
+    push_variable(&mut environment, "HEDDLE_STAGE", &found.stage.name);
+    push_variable(
+        &mut environment,
+        "HEDDLE_TASK_COUNT",
+        found.stage.tasks.unwrap_or(1).to_string(),
+    );
+    Ok((found, environment))
+}
+
+impl Engine {
+    /// Queues the order. It is sent after the commit.
+    pub(super) fn launch(&mut self, attempt: &Attempt) -> rusqlite::Result<()> {
+        let cache = &mut self.launcher.0;
+        if !cache.contains_key(&attempt.ask) {
+            if cache.len() == STAGES_CACHED {
+                cache.clear();
+            }
+            cache.insert(attempt.ask, load(self.store.db(), attempt.ask)?);
+        }
+        let (found, shared) = &cache[&attempt.ask];
+        let node = self.cluster.node(attempt.node).map_or("", |node| &node.spec().name);
+        let mut environment = Vec::with_capacity(shared.len() + 256);
+        environment.extend_from_slice(shared);
+        push_variable(&mut environment, "HEDDLE_TASK_INDEX", attempt.task.index.to_string());
+        push_variable(&mut environment, "HEDDLE_ATTEMPT", attempt.task.attempt.to_string());
+        push_variable(&mut environment, "HEDDLE_NODE", node);
+        let output = match Destination::of(found, attempt.task.index, node) {
+            Destination::Kept => None,
+            Destination::Discarded => Some(Output::Discard(Empty {})),
+            Destination::File { path, is_shared } => {
+                let truncate = !is_shared && attempt.task.attempt == 1;
+                Some(Output::File(OutputFile { path: path.into(), truncate }))
+            }
+        };
+        let command = found.stage.command.as_ref();
+        let launch = Launch {
+            attempt: attempt.id.0,
+            argv: command.map(|command| command.argv.clone()).unwrap_or_default(),
+            cwd: command.map(|command| command.cwd.clone()).unwrap_or_default(),
+            environment: environment.into(),
+            output,
+            umask: command.and_then(|command| command.umask),
+            gpus: attempt.gpus.iter().map(|&gpu| gpu.into()).collect(),
+            grace_ms: self.config.grace,
+        };
+        self.agents.launch(attempt.node, launch);
+        Ok(())
+    }
+}

@@ -1,0 +1,309 @@
+//! The engine's side of the policy: rounds, faults, and the moment of a swap.
+//! [`crate::swap`] does the slow part of a swap, on other threads.
+
+use std::{
+    sync::{Arc, Mutex, Weak},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use heddle_core::{Event, Instant, JobId, Replay, Topics};
+use heddle_proto::{HeldJob, PolicyStatus, Swap};
+use heddle_sandbox::{Choice, Fault, Instance, Lineage};
+use tokio::sync::Notify;
+
+use super::Engine;
+use crate::Error;
+
+/// Events in one step of a replay. Making them takes the engine well under a millisecond.
+const CHUNK: usize = 2_048;
+/// A newcomer that cannot outrun the cluster's changes takes over after this many extra steps.
+const CATCH_UP_STEPS: u32 = 20;
+/// The policy of last resort has nothing to fall back to, so it is restarted, ever more slowly.
+const RESTART_MILLIS: (u64, u64) = (50, 30_000);
+const HELD_SHOWN: usize = 10;
+
+/// A newcomer's place in the replay, and what has changed behind that place since.
+pub(crate) struct Learner {
+    replay: Replay,
+    backlog: Vec<Event>,
+    extra_steps: u32,
+}
+
+impl Learner {
+    pub(crate) fn new(topics: Topics) -> Arc<Mutex<Self>> {
+        Arc::new(Mutex::new(Self {
+            replay: Replay::new(topics),
+            backlog: Vec::new(),
+            extra_steps: 0,
+        }))
+    }
+}
+
+#[derive(Clone)]
+pub(crate) enum Purpose {
+    Set {
+        component: Option<Bytes>,
+    },
+    RollBack,
+    /// Brings up the lineage's current policy after a start or a fault.
+    Recover,
+}
+
+pub(crate) enum Feed {
+    /// Let it catch up, and feed it again.
+    More(Box<Instance>),
+    Installed(Swap),
+    /// The policy that it was to recover is no longer the one needed.
+    Obsolete,
+}
+
+pub(super) struct Policy {
+    lineage: Lineage,
+    active: Option<(Box<Instance>, Instant)>,
+    learners: Vec<Weak<Mutex<Learner>>>,
+    vacancy: Arc<Notify>,
+    /// How long to wait before the next recovery.
+    pause_millis: u64,
+}
+
+impl Policy {
+    pub(super) fn new(lineage: Lineage) -> Self {
+        Self {
+            lineage,
+            active: None,
+            learners: Vec::new(),
+            vacancy: Arc::default(),
+            pause_millis: 0,
+        }
+    }
+
+    pub(super) fn reset(&mut self, lineage: Lineage) {
+        *self = Self { vacancy: self.vacancy.clone(), ..Self::new(lineage) };
+        self.vacancy.notify_one();
+    }
+}
+
+impl Engine {
+    /// Notified whenever no policy is running.
+    pub(crate) fn vacancy(&self) -> Arc<Notify> {
+        self.policy.vacancy.clone()
+    }
+
+    pub(crate) fn lineage(&self) -> &Lineage {
+        &self.policy.lineage
+    }
+
+    fn has_policy(&self) -> bool {
+        self.policy.active.is_some()
+    }
+
+    /// If no policy is running: which one should, and after how long.
+    pub(crate) fn needed_policy(&self) -> Option<(Choice, Duration)> {
+        let pause = Duration::from_millis(self.policy.pause_millis);
+        (!self.has_policy()).then(|| (self.policy.lineage.current(), pause))
+    }
+
+    pub(crate) fn needs_policy(&self, choice: &Choice) -> bool {
+        self.needed_policy().is_some_and(|(needed, _)| needed == *choice)
+    }
+
+    pub(crate) fn store(&self) -> &crate::store::Store {
+        &self.store
+    }
+
+    pub(super) fn policy_timer(&self) -> Option<Instant> {
+        // A read can find a fault, and the record of that still has to be committed.
+        if !self.store.db().is_autocommit() || self.failure.is_some() {
+            return Some(0);
+        }
+        let (instance, _) = self.policy.active.as_ref()?;
+        let stall_check = self.cluster.has_waiting_work().then(|| instance.next_stall_check());
+        instance.wake_at().into_iter().chain(stall_check).min()
+    }
+
+    fn spread_events(&mut self) {
+        let events = self.cluster.take_events();
+        if let Some((instance, _)) = &mut self.policy.active {
+            instance.tell(&self.cluster, &events);
+        }
+        self.policy.learners.retain(|learner| {
+            let Some(learner) = learner.upgrade() else { return false };
+            let Ok(mut learner) = learner.lock() else { return false };
+            let Learner { replay, backlog, .. } = &mut *learner;
+            backlog.extend(events.iter().filter(|event| replay.covers(event)).cloned());
+            true
+        });
+    }
+
+    /// Calls the running policy, if there is one, with all that it should know by now.
+    fn with_policy<T>(
+        &mut self,
+        call: impl FnOnce(&mut Instance, &mut Box<heddle_core::Cluster>) -> Result<T, Fault>,
+    ) -> Option<T> {
+        self.spread_events();
+        let (instance, _) = self.policy.active.as_mut()?;
+        call(instance, &mut self.cluster).map_err(|fault| self.fall_back(&fault)).ok()
+    }
+
+    pub(super) fn run_policy(&mut self) {
+        self.with_policy(|instance, cluster| {
+            if cluster.needs_round() || instance.wake_at().is_some_and(|at| at <= cluster.now()) {
+                instance.schedule(cluster)?;
+            }
+            Ok(())
+        });
+        let now = self.cluster.now();
+        if self.policy.active.as_ref().is_some_and(|(policy, _)| policy.next_stall_check() <= now) {
+            self.with_policy(|instance, cluster| instance.check_for_stall(cluster));
+        }
+    }
+
+    pub(super) fn explain(&mut self, job: JobId) -> Option<String> {
+        let name = self.policy.lineage.current().name;
+        if !self.has_policy() {
+            return Some(format!("the policy, {name}, is starting"));
+        }
+        let reason = self.with_policy(|instance, _| instance.explain(job))??;
+        Some(format!("{name}: {reason}"))
+    }
+
+    /// Records a fault of the lineage's current policy, and gives that policy up.
+    pub(crate) fn fall_back(&mut self, fault: &Fault) {
+        let ran_for = self.policy.active.take().map_or(0, |(_, since)| self.cluster.now() - since);
+        let faulty = self.policy.lineage.current();
+        let (shortest, longest) = RESTART_MILLIS;
+        self.policy.pause_millis = match faulty == Choice::last_resort() && ran_for < longest {
+            true => (self.policy.pause_millis * 2).clamp(shortest, longest),
+            false => 0,
+        };
+        let faulty = faulty.name;
+        self.policy.lineage.drop_faulty();
+        let next = self.policy.lineage.current().name;
+        tracing::error!(
+            "policy {} failed, so {} takes over: {}{}",
+            faulty.escape_debug(),
+            next.escape_debug(),
+            fault.message.escape_debug(),
+            fault
+                .backtrace
+                .iter()
+                .map(|f| format!("\n    {}", f.escape_debug()))
+                .collect::<String>(),
+        );
+        let saved = self.store.save_fault(self.cluster.now(), &faulty, fault, &next);
+        self.written(saved.and_then(|()| self.store.save_lineage(&self.policy.lineage)));
+        self.policy.vacancy.notify_one();
+    }
+
+    /// Gives a newcomer the next part of the state or, once it has nearly all, the cluster.
+    pub(crate) fn feed(
+        &mut self,
+        mut instance: Box<Instance>,
+        shared: &Arc<Mutex<Learner>>,
+        choice: Choice,
+        purpose: Purpose,
+    ) -> Result<Feed, Error> {
+        if matches!(purpose, Purpose::Recover) && !self.needs_policy(&choice) {
+            return Ok(Feed::Obsolete);
+        }
+        self.spread_events();
+        let mut learner = shared.lock().map_err(|_| Error::Stopped)?;
+        let weak = Arc::downgrade(shared);
+        if !self.policy.learners.iter().any(|known| known.ptr_eq(&weak)) {
+            if learner.replay.has_begun() {
+                return Err(Error::Store("it was reloaded during the swap".into()));
+            }
+            self.policy.learners.push(weak);
+        }
+        let backlog = std::mem::take(&mut learner.backlog);
+        instance.tell(&self.cluster, &backlog);
+        if !learner.replay.is_done() {
+            instance.tell(&self.cluster, &learner.replay.next_chunk(&self.cluster, CHUNK));
+            return Ok(Feed::More(instance));
+        }
+        if backlog.len() > CHUNK && learner.extra_steps < CATCH_UP_STEPS {
+            learner.extra_steps += 1;
+            return Ok(Feed::More(instance));
+        }
+        self.install(instance, choice, purpose).map(Feed::Installed)
+    }
+
+    fn install(
+        &mut self,
+        instance: Box<Instance>,
+        choice: Choice,
+        purpose: Purpose,
+    ) -> Result<Swap, Error> {
+        let lineage = &mut self.policy.lineage;
+        let swap = Swap {
+            name: choice.name.clone(),
+            sha256: instance.program().sha256().into(),
+            settings: instance.settings().clone(),
+            replaced: lineage.current().name,
+        };
+        match &purpose {
+            Purpose::Recover => {}
+            // A fault in the meantime may have gone back to it already.
+            Purpose::RollBack if lineage.current() == choice => {}
+            Purpose::RollBack => lineage.roll_back(),
+            Purpose::Set { component } => {
+                if let Some(component) = component {
+                    self.store.save_component(&swap.sha256, component)?;
+                }
+                lineage.choose(choice);
+            }
+        }
+        if !matches!(purpose, Purpose::Recover) {
+            self.store.save_lineage(lineage)?;
+        }
+        tracing::info!("policy {} is running", swap.name.escape_debug());
+        self.policy.active = Some((instance, self.cluster.now()));
+        Ok(swap)
+    }
+
+    /// Call between batches.
+    pub(crate) fn policy_status(&mut self) -> Result<PolicyStatus, Error> {
+        let is_idle = self.cluster.attempt_count() == 0 && self.has_policy();
+        let mut held: Vec<_> = if is_idle { self.cluster.startable_asks() } else { Vec::new() };
+        held.dedup_by_key(|ask| ask.job());
+        let held = held.into_iter().take(HELD_SHOWN).map(|ask| {
+            let reason = self.with_policy(|instance, _| instance.explain(ask.job())).flatten();
+            HeldJob { id: ask.job().0, reason }
+        });
+        let held_on_idle_cluster = held.collect();
+        let choice = self.policy.lineage.current();
+        let starting = PolicyStatus {
+            state: "starting".into(),
+            previous: self.policy.lineage.previous().map(|choice| choice.name),
+            faults: self.store.faults()?,
+            held_on_idle_cluster,
+            ..PolicyStatus::default()
+        };
+        let Some((instance, since)) = &self.policy.active else {
+            let sha256 = choice.component_sha256();
+            return Ok(PolicyStatus {
+                name: choice.name,
+                sha256,
+                settings: choice.settings,
+                ..starting
+            });
+        };
+        let stats = instance.stats();
+        let illegal = stats.illegal_actions.into_iter();
+        Ok(PolicyStatus {
+            name: choice.name,
+            sha256: instance.program().sha256().into(),
+            state: "running".into(),
+            settings: instance.settings().clone(),
+            since: Some(*since),
+            illegal_actions: illegal.map(|(kind, n)| (<&str>::from(kind).into(), n)).collect(),
+            rounds: stats.rounds,
+            mean_round_us: stats.round_time.as_micros() as u64 / stats.rounds.max(1),
+            longest_round_us: stats.longest_round.as_micros() as u64,
+            memory_bytes: stats.memory_bytes,
+            dropped_lines: stats.dropped_lines,
+            ..starting
+        })
+    }
+}

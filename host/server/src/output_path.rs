@@ -1,0 +1,69 @@
+//! Where a task's output goes.
+
+use crate::{Error, store::read::StageInJob};
+
+pub(crate) enum Destination {
+    /// On its node, by the agent.
+    Kept,
+    Discarded,
+    /// If other tasks of the job may write to the same file, none of them may empty it.
+    File {
+        path: Vec<u8>,
+        is_shared: bool,
+    },
+}
+
+impl Destination {
+    pub(crate) fn of(found: &StageInJob, task: u32, node: &str) -> Self {
+        let Some(command) = &found.stage.command else { return Self::Kept };
+        match &*command.output {
+            "" => return Self::Kept,
+            "none" => return Self::Discarded,
+            _ => {}
+        }
+        let mut shared_by_tasks = found.stage.tasks > Some(1);
+        let mut shared_by_stages = found.stages > 1;
+        let text = expand(&command.output, |letter| {
+            shared_by_tasks &= letter != 'a';
+            shared_by_stages &= letter != 's';
+            match letter {
+                'a' => task.to_string(),
+                's' => found.stage.name.replace('/', "_"),
+                'x' => found.job_name.replace('/', "_"),
+                'u' => found.user.clone(),
+                'N' => node.into(),
+                _ => found.ask.job().to_string(),
+            }
+        });
+        // The pattern was checked at submission.
+        let Ok(text) = text else { return Self::Kept };
+        let folder =
+            if text.starts_with('/') { Vec::new() } else { [&command.cwd[..], b"/"].concat() };
+        Self::File {
+            path: [folder, text.into()].concat(),
+            is_shared: shared_by_tasks || shared_by_stages,
+        }
+    }
+}
+
+pub(crate) fn check(pattern: &str) -> Result<(), Error> {
+    expand(pattern, |_| String::new()).map(drop)
+}
+
+fn expand(pattern: &str, mut fill: impl FnMut(char) -> String) -> Result<String, Error> {
+    let mut text = String::new();
+    let mut characters = pattern.chars();
+    while let Some(character) = characters.next() {
+        match (character == '%').then(|| characters.next()) {
+            None | Some(Some('%')) => text.push(character),
+            Some(Some(letter)) if "jAasxuN".contains(letter) => text += &fill(letter),
+            Some(_) => {
+                return Err(Error::Invalid(format!(
+                    "the output pattern {pattern:?} has an unknown placeholder; use %j (job), \
+                     %a (task), %s (stage), %x (name), %u (user), %N (node) or %%"
+                )));
+            }
+        }
+    }
+    Ok(text)
+}

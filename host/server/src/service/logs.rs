@@ -1,0 +1,271 @@
+//! Streams a job's output from its nodes to a client, task by task.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use heddle_core::{AskId, JobId};
+use heddle_proto::{LogChunk, LogCursor, LogsRequest, OutputPart, ReadOutput};
+use tokio::sync::{mpsc, watch};
+use tonic::{Status, Streaming};
+
+use super::Services;
+use crate::{
+    Error,
+    output_path::Destination,
+    store::read::{self, LoggedAttempt, StageInJob},
+};
+
+const AGENT_PATIENCE: Duration = Duration::from_secs(10);
+const AGENT_RETRY: Duration = Duration::from_millis(200);
+
+/// Output that was asked of agents, by request number, until their streams arrive.
+#[derive(Clone, Default)]
+pub(super) struct Requests(Arc<Mutex<Open>>);
+
+#[derive(Default)]
+struct Open {
+    last: u64,
+    senders: HashMap<u64, mpsc::Sender<OutputPart>>,
+}
+
+impl Requests {
+    fn open(&self) -> Result<(u64, mpsc::Receiver<OutputPart>), Error> {
+        let (sender, parts) = mpsc::channel(2);
+        let Open { last, senders: open } = &mut *self.0.lock().map_err(|_| Error::Stopped)?;
+        open.retain(|_, sender| !sender.is_closed());
+        *last += 1;
+        open.insert(*last, sender);
+        Ok((*last, parts))
+    }
+
+    pub(super) async fn relay(&self, mut parts: Streaming<OutputPart>) -> Result<(), Status> {
+        let Some(first) = parts.message().await? else { return Ok(()) };
+        let sender =
+            self.0.lock().ok().and_then(|mut requests| requests.senders.remove(&first.request));
+        let Some(sender) = sender else { return Ok(()) };
+        let mut next = Some(first);
+        while let Some(part) = next {
+            let _ = sender.send(part).await;
+            next = tokio::select! {
+                part = parts.message() => part?,
+                () = sender.closed() => None,
+            };
+        }
+        Ok(())
+    }
+}
+
+struct Reader {
+    services: Services,
+    request: LogsRequest,
+    to: mpsc::Sender<Result<LogChunk, Status>>,
+    changes: Option<watch::Receiver<()>>,
+    at: LogCursor,
+    last_remark: String,
+}
+
+impl Services {
+    pub(super) fn stream_logs(
+        &self,
+        request: LogsRequest,
+    ) -> mpsc::Receiver<Result<LogChunk, Status>> {
+        let (to, chunks) = mpsc::channel(2);
+        let (at, last_remark) = (request.resume.unwrap_or_default(), String::new());
+        let services = self.clone();
+        let mut reader =
+            Reader { services, request, to: to.clone(), changes: None, at, last_remark };
+        tokio::spawn(async move {
+            tokio::select! {
+                result = reader.read_job() => if let Err(error) = result {
+                    let _ = to.send(Err(error.into())).await;
+                },
+                () = to.closed() => {}
+            }
+        });
+        chunks
+    }
+}
+
+impl Reader {
+    async fn read_job(&mut self) -> Result<(), Error> {
+        let job = JobId(self.request.id);
+        if self.request.follow {
+            self.changes = self.services.engine.read(move |engine| Ok(engine.follow(job))).await?;
+        }
+        let outline = self.services.readers.read(move |db| read::outline(db, job)).await?;
+        let (resume, mut found) = (self.at, false);
+        for (position, tasks) in self.select(&outline)?.into_iter().filter(|s| s.0 >= resume.stage)
+        {
+            let ask = AskId::new(job, position);
+            let stage =
+                Arc::new(self.services.readers.read(move |db| Ok(read::stage(db, ask)?)).await?);
+            let first = if position == resume.stage { resume.task } else { 0 };
+            for task in tasks.start.max(first)..tasks.end {
+                if (position, task) != (resume.stage, resume.task) {
+                    self.at = LogCursor { stage: position, task, attempt: 0, offset: 0 };
+                }
+                // Tasks start in order, so none after an unstarted one has started either.
+                let Some(had_attempt) = self.read_task(&stage).await? else { break };
+                found |= had_attempt;
+            }
+        }
+        match self.request.attempt {
+            Some(number) if !found => Err(Error::Invalid(format!("there is no attempt {number}"))),
+            _ => Ok(()),
+        }
+    }
+
+    /// The stages and tasks that were asked for.
+    fn select(&self, outline: &[(String, u32)]) -> Result<Vec<(u32, std::ops::Range<u32>)>, Error> {
+        let LogsRequest { id, stage, task, .. } = &self.request;
+        let named = |name: &String| stage.as_ref().is_none_or(|wanted| wanted == name);
+        let stages: Vec<_> = (0..).zip(outline).filter(|(_, (name, _))| named(name)).collect();
+        let Some(most) = stages.iter().map(|(_, (_, tasks))| *tasks).max() else {
+            let names: Vec<_> = outline.iter().map(|(name, _)| &**name).take(20).collect();
+            let (stage, names) = (stage.as_deref().unwrap_or_default(), names.join(", "));
+            return Err(Error::Invalid(format!("job {id} has no stage {stage:?}, only {names}")));
+        };
+        if let Some(task) = task.filter(|task| *task >= most) {
+            return Err(Error::Invalid(format!("there is no task {task}, only 0 to {}", most - 1)));
+        }
+        let range = |tasks: u32| task.map_or(0..tasks, |task| task..tasks.min(task + 1));
+        Ok(stages.into_iter().map(|(position, (_, tasks))| (position, range(*tasks))).collect())
+    }
+
+    /// Whether the task had the attempt that was asked for. `None` if it never started.
+    async fn read_task(&mut self, stage: &Arc<StageInJob>) -> Result<Option<bool>, Error> {
+        let mut found = false;
+        loop {
+            let (shared, task) = (stage.clone(), self.at.task);
+            let log = self.services.readers.read(move |db| Ok(read::task_log(db, &shared, task)?));
+            let (attempts, may_run_again) = log.await?;
+            if self.at.attempt == 0 {
+                let latest = attempts.last().filter(|_| !self.request.every_attempt);
+                self.at.attempt = self.request.attempt.or(latest.map(|a| a.number)).unwrap_or(1);
+            }
+            let Some(attempt) = attempts.iter().find(|attempt| attempt.number == self.at.attempt)
+            else {
+                if !(self.request.follow && may_run_again) {
+                    return Ok((!attempts.is_empty()).then_some(found));
+                }
+                self.wait_for_change().await?;
+                continue;
+            };
+            found = true;
+            let destination = Destination::of(stage, task, &attempt.node);
+            if !self.read_attempt(stage, attempt, &destination).await? {
+                tokio::time::sleep(AGENT_RETRY).await;
+                continue;
+            }
+            let is_final =
+                attempt.has_ended && !may_run_again && attempt.number as usize == attempts.len();
+            if is_final
+                || self.request.attempt.is_some()
+                || !(self.request.follow || self.request.every_attempt)
+            {
+                return Ok(Some(true));
+            }
+            self.at.attempt += 1;
+            // A later attempt appends to the task's own file.
+            if !matches!(destination, Destination::File { .. }) {
+                self.at.offset = 0;
+            }
+        }
+    }
+
+    async fn wait_for_change(&mut self) -> Result<(), Error> {
+        // With nothing left to watch, the engine has reloaded. The client will ask again.
+        let changes = self.changes.as_mut().ok_or(Error::Stopped)?;
+        if changes.changed().await.is_err() {
+            self.changes = None;
+        }
+        Ok(())
+    }
+
+    /// Returns false if it should be tried again, because the node is away for now.
+    async fn read_attempt(
+        &mut self,
+        stage: &StageInJob,
+        attempt: &LoggedAttempt,
+        destination: &Destination,
+    ) -> Result<bool, Error> {
+        let (who, node) = (stage.name_of_task(self.at.task), &attempt.node);
+        let file = match destination {
+            Destination::Kept => None,
+            Destination::File { path, is_shared: false } => Some(path.clone().into()),
+            Destination::File { path, .. } => {
+                let path = String::from_utf8_lossy(path);
+                self.remark(format!("several tasks wrote to {path}; read it there"), false).await;
+                return Ok(true);
+            }
+            Destination::Discarded => {
+                self.remark("the output was discarded (--output none)".into(), false).await;
+                return Ok(true);
+            }
+        };
+        if let Some(error) = &attempt.output_error {
+            self.remark(format!("node {node} could not keep all output of {who}: {error}"), true)
+                .await;
+        }
+        if attempt.silent {
+            return Ok(true);
+        }
+        let is_kept = file.is_none();
+        let problem = match self.fetch(attempt, file).await? {
+            None if self.request.follow && !attempt.was_lost => return Ok(false),
+            None => Some("it is unreachable".into()),
+            Some(None)
+                if is_kept && self.at.offset == 0 && attempt.has_ended && !attempt.was_lost =>
+            {
+                Some("it no longer has the file".into())
+            }
+            Some(error) => error,
+        };
+        if let Some(problem) = problem {
+            self.remark(
+                format!("cannot get the output of {who} from node {node}: {problem}"),
+                true,
+            )
+            .await;
+        }
+        Ok(true)
+    }
+
+    /// Passes on what the node has. Gives the node's error if it had one, or `None` if it is away.
+    async fn fetch(
+        &mut self,
+        attempt: &LoggedAttempt,
+        file: Option<bytes::Bytes>,
+    ) -> Result<Option<Option<String>>, Error> {
+        let (request, mut parts) = self.services.outputs.open()?;
+        let (offset, follow, node) = (self.at.offset, self.request.follow, attempt.node.clone());
+        let read = ReadOutput { request, attempt: attempt.id.0, offset, follow, file };
+        let asked = self.services.engine.call(move |engine| Ok(engine.request_output(&node, read)));
+        if !asked.await? || tokio::time::timeout(AGENT_PATIENCE, parts.recv()).await.is_err() {
+            return Ok(None);
+        }
+        while let Some(part) = parts.recv().await {
+            if part.is_last {
+                return Ok(Some(part.error));
+            }
+            self.at.offset = part.next_offset;
+            let chunk =
+                LogChunk { data: part.data, is_stderr: part.is_stderr, ..LogChunk::default() };
+            let _ = self.to.send(Ok(LogChunk { next: Some(self.at), ..chunk })).await;
+        }
+        Ok(None)
+    }
+
+    async fn remark(&mut self, text: String, is_missing: bool) {
+        if text != self.last_remark {
+            self.last_remark.clone_from(&text);
+            let _ = self
+                .to
+                .send(Ok(LogChunk { remark: Some(text), is_missing, ..LogChunk::default() }))
+                .await;
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! Turns the protocol's descriptions into the core's, and checks what only the host cares about.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
+
+use heddle_core::{
+    Constraint, JobId, JobSpec, Labels, NodeSpec, Owner, RequeueOn, Resources, SpecError,
+    StageSpec, limits,
+};
+use heddle_proto as proto;
+use prost::Message;
+use sha2::{Digest, Sha256};
+
+use crate::{Error, output_path};
+
+pub(crate) const DEFAULT_QUEUE: &str = "default";
+/// For a command and for an environment, each. Linux allows about 2 MiB for the two together.
+const COMMAND_BYTES: usize = 1 << 20;
+/// The end of the year 9000.
+const LATEST_TIME: u64 = 221_876_928_000_000;
+
+/// A checked job, ready for the core and the store.
+pub(crate) struct Submission {
+    pub(crate) spec: JobSpec,
+    pub(crate) job: proto::JobSpec,
+    pub(crate) environment_sha256: [u8; 32],
+    pub(crate) key: Option<String>,
+}
+
+impl Submission {
+    pub(crate) fn new(request: proto::SubmitRequest, owner: Arc<Owner>) -> Result<Self, Error> {
+        let mut job = request.job.unwrap_or_default();
+        if job.queue.is_empty() {
+            job.queue = DEFAULT_QUEUE.into();
+        }
+        if job.queue != DEFAULT_QUEUE {
+            let queue = &job.queue;
+            return Err(Error::Invalid(format!(
+                "there is no queue {queue:?}, only {DEFAULT_QUEUE:?}"
+            )));
+        }
+        if let [only] = &mut job.stages[..]
+            && only.name.is_empty()
+        {
+            only.name = "main".into();
+        }
+        if job.name.is_empty() {
+            job.name = default_name(&job);
+        }
+        SpecError::count("length of the job's name", job.name.len(), 0, limits::TEXT)?;
+        SpecError::count("length of the key", request.key.len(), 0, limits::TEXT)?;
+        SpecError::count("bytes of environment", job.environment.len(), 0, COMMAND_BYTES)?;
+        if job.environment.last().is_some_and(|last| *last != 0) {
+            return Err(Error::Invalid("the environment's last entry has no zero byte".into()));
+        }
+        if job.deadline > Some(LATEST_TIME) {
+            return Err(Error::Invalid("the deadline is after the year 9000".into()));
+        }
+        for stage in &job.stages {
+            check_command(stage).map_err(|cause| match job.stages.len() {
+                1 => cause,
+                _ => Error::Invalid(format!("stage {:?}: {cause}", stage.name)),
+            })?;
+        }
+        let spec = JobSpec {
+            owner,
+            queue: job.queue.as_str().into(),
+            priority: job.priority,
+            deadline: job.deadline,
+            labels: labels(&job.labels),
+            after: job.after.iter().copied().map(JobId).collect(),
+            stages: stages(&job.stages)?,
+        };
+        spec.check()?;
+        let environment_sha256 = Sha256::digest(&job.environment).into();
+        let key = Some(request.key).filter(|key| !key.is_empty());
+        Ok(Self { spec, job, environment_sha256, key })
+    }
+}
+
+fn default_name(job: &proto::JobSpec) -> String {
+    let program = job.stages.first().and_then(|stage| stage.command.as_ref()?.argv.first());
+    let file = program.and_then(|path| path.rsplit(|byte| *byte == b'/').next());
+    String::from_utf8_lossy(file.unwrap_or_default()).chars().take(100).collect()
+}
+
+fn check_command(stage: &proto::Stage) -> Result<(), Error> {
+    let invalid = |cause: &str| Err(Error::Invalid(cause.into()));
+    let has_program =
+        |command: &&proto::Command| command.argv.first().is_some_and(|p| !p.is_empty());
+    let Some(command) = stage.command.as_ref().filter(has_program) else {
+        return invalid("there is no program to run");
+    };
+    SpecError::count("bytes of command", command.encoded_len(), 0, COMMAND_BYTES)?;
+    let mut texts = command.argv.iter().chain(&command.env).chain([&command.cwd]);
+    if texts.any(|text| text.contains(&0)) || command.output.contains('\0') {
+        return invalid("a command, variable or path contains a zero byte");
+    }
+    if !command.cwd.starts_with(b"/") {
+        return invalid("the working folder must be an absolute path");
+    }
+    if command.env.iter().any(|entry| entry.starts_with(b"=") || !entry.contains(&b'=')) {
+        return invalid("a variable must be written KEY=VALUE");
+    }
+    output_path::check(&command.output)
+}
+
+pub(crate) fn stages(stages: &[proto::Stage]) -> Result<Vec<StageSpec>, Error> {
+    let mut positions = HashMap::new();
+    for (position, stage) in (0..).zip(stages) {
+        if stage.name.is_empty() {
+            return Err(Error::Invalid("each of several stages needs a name".into()));
+        }
+        if positions.insert(&*stage.name, position).is_some() {
+            return Err(Error::Invalid(format!("two stages are named {:?}", stage.name)));
+        }
+    }
+    let convert = |stage: &proto::Stage| {
+        let position = |name: &String| {
+            let unknown =
+                || format!("stage {:?} waits for {name:?}, which is no stage", stage.name);
+            positions.get(&**name).copied().ok_or_else(|| Error::Invalid(unknown()))
+        };
+        let constraint = |(key, values)| Constraint { key, values };
+        let proto::RequeueOn { preempt, lost, timeout } = stage.requeue_on.unwrap_or_default();
+        Ok(StageSpec {
+            name: stage.name.as_str().into(),
+            after: stage.after.iter().map(position).collect::<Result<_, _>>()?,
+            tasks: stage.tasks.unwrap_or(1),
+            each: each(stage),
+            constraints: labels(&stage.constraints).into_iter().map(constraint).collect(),
+            gang: stage.gang,
+            tasks_per_node: stage.tasks_per_node,
+            time_limit: stage.time_limit_ms,
+            estimate: stage.estimate_ms,
+            retries: stage.retries,
+            requeue_on: RequeueOn { preempt, lost, timeout },
+        })
+    };
+    stages.iter().map(convert).collect()
+}
+
+pub(crate) fn each(stage: &proto::Stage) -> Resources {
+    stage.resources.as_ref().map_or_else(|| Resources::cpus(1), resources)
+}
+
+pub(crate) fn labels(labels: &BTreeMap<String, String>) -> Labels {
+    labels.iter().map(|(key, value)| (key.as_str().into(), value.as_str().into())).collect()
+}
+
+pub fn resources(amounts: &proto::Resources) -> Resources {
+    let other = amounts.other.iter().filter(|(_, amount)| **amount > 0);
+    Resources {
+        cpu_millis: amounts.cpu_millis,
+        memory_mib: amounts.memory_mib,
+        gpu_millis: amounts.gpu_millis,
+        other: other.map(|(name, amount)| (name.as_str().into(), *amount)).collect(),
+    }
+}
+
+pub(crate) fn resources_to_proto(amounts: &Resources) -> proto::Resources {
+    proto::Resources {
+        cpu_millis: amounts.cpu_millis,
+        memory_mib: amounts.memory_mib,
+        gpu_millis: amounts.gpu_millis,
+        other: amounts.other.iter().map(|(name, amount)| (name.to_string(), *amount)).collect(),
+    }
+}
+
+pub(crate) fn node(node: &proto::NodeSpec) -> NodeSpec {
+    NodeSpec {
+        name: node.name.as_str().into(),
+        rack: node.rack.as_str().into(),
+        labels: labels(&node.labels),
+        capacity: node.capacity.as_ref().map(resources).unwrap_or_default(),
+    }
+}

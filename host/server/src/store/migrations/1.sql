@@ -1,0 +1,122 @@
+-- Times are milliseconds since 1970. An ask is (job << 20) + the stage's position.
+-- Columns named spec hold protocol buffers, and the others that are not plain values hold JSON.
+
+CREATE TABLE host (
+    epoch INTEGER NOT NULL,
+    clock INTEGER NOT NULL,
+    lineage TEXT NOT NULL,
+    -- What --policy said at the last start.
+    start_policy TEXT
+) STRICT;
+INSERT INTO host VALUES (0, 0, '[]', NULL);
+
+-- Equal environments are stored once.
+CREATE TABLE environments (
+    id INTEGER PRIMARY KEY,
+    sha256 BLOB NOT NULL UNIQUE,
+    data BLOB NOT NULL
+) STRICT;
+
+CREATE TABLE jobs (
+    id INTEGER PRIMARY KEY,
+    name TEXT NOT NULL,
+    user TEXT NOT NULL,
+    groups TEXT NOT NULL,
+    queue TEXT NOT NULL,
+    priority INTEGER NOT NULL,
+    deadline INTEGER,
+    labels TEXT NOT NULL,
+    parents TEXT NOT NULL,
+    environment INTEGER NOT NULL,
+    stages INTEGER NOT NULL,
+    tasks INTEGER NOT NULL,
+    key TEXT,
+    submitted INTEGER NOT NULL,
+    started INTEGER,
+    ended INTEGER,
+    verdict TEXT,
+    reason TEXT
+) STRICT;
+CREATE INDEX live_jobs ON jobs (id) WHERE ended IS NULL;
+CREATE UNIQUE INDEX job_keys ON jobs (user, key) WHERE key IS NOT NULL;
+
+CREATE TABLE stages (ask INTEGER PRIMARY KEY, spec BLOB NOT NULL) STRICT;
+
+-- Apart from stages, so that each task's start and end rewrites a small row.
+CREATE TABLE progress (
+    ask INTEGER PRIMARY KEY,
+    next_task INTEGER NOT NULL,
+    running INTEGER NOT NULL,
+    succeeded INTEGER NOT NULL,
+    failed INTEGER NOT NULL,
+    cancelled INTEGER NOT NULL,
+    run_millis INTEGER NOT NULL,
+    released INTEGER,
+    gang_reruns INTEGER NOT NULL,
+    gang_retries_used INTEGER NOT NULL,
+    gang_restarting INTEGER NOT NULL
+) STRICT;
+
+CREATE TABLE attempts (
+    ask INTEGER NOT NULL,
+    task INTEGER NOT NULL,
+    number INTEGER NOT NULL,
+    id INTEGER NOT NULL,
+    retries_used INTEGER NOT NULL,
+    node TEXT NOT NULL,
+    gpus TEXT NOT NULL,
+    started INTEGER NOT NULL,
+    due INTEGER,
+    stopping TEXT,
+    ended INTEGER,
+    outcome TEXT,
+    exit TEXT,
+    silent INTEGER NOT NULL DEFAULT 0,
+    output_error TEXT,
+    PRIMARY KEY (ask, task, number)
+) STRICT, WITHOUT ROWID;
+
+CREATE TABLE requeued (
+    ask INTEGER NOT NULL,
+    task INTEGER NOT NULL,
+    number INTEGER NOT NULL,
+    retries_used INTEGER NOT NULL,
+    PRIMARY KEY (ask, task)
+) STRICT, WITHOUT ROWID;
+
+CREATE TABLE nodes (name TEXT PRIMARY KEY, spec BLOB NOT NULL, incarnation TEXT NOT NULL) STRICT;
+
+CREATE TABLE usage (
+    since INTEGER NOT NULL,
+    user TEXT NOT NULL,
+    queue TEXT NOT NULL,
+    cpu_seconds REAL NOT NULL,
+    memory_mib_seconds REAL NOT NULL,
+    gpu_seconds REAL NOT NULL,
+    PRIMARY KEY (since, user, queue)
+) STRICT, WITHOUT ROWID;
+
+-- A ring of each user's latest runs.
+CREATE TABLE runs (
+    user TEXT NOT NULL,
+    slot INTEGER NOT NULL,
+    number INTEGER NOT NULL,
+    tasks INTEGER NOT NULL,
+    cpu_millis INTEGER NOT NULL,
+    gpu_millis INTEGER NOT NULL,
+    time_limit INTEGER,
+    took INTEGER NOT NULL,
+    ended INTEGER NOT NULL,
+    PRIMARY KEY (user, slot)
+) STRICT, WITHOUT ROWID;
+
+-- The files of the policies in the lineage.
+CREATE TABLE components (sha256 TEXT PRIMARY KEY, data BLOB NOT NULL) STRICT;
+
+CREATE TABLE faults (
+    id INTEGER PRIMARY KEY,
+    at INTEGER NOT NULL,
+    policy TEXT NOT NULL,
+    fault TEXT NOT NULL,
+    fell_back_to TEXT NOT NULL
+) STRICT;

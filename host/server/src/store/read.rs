@@ -1,0 +1,250 @@
+//! Questions about jobs, ended or not.
+
+use bytes::Bytes;
+use heddle_core::{AskId, AttemptId, Ending, JobId, Progress, Verdict};
+use heddle_proto::{self as proto, JobState, TaskCounts};
+use rusqlite::{Connection, Result, Row, params};
+
+use super::columns::{self, Proto, all, asks_of, json, one, optional_json};
+use crate::{Error, spec};
+
+/// Ids past this cannot be stored, so no job has one.
+const LAST_ID: u64 = (1 << 42) - 1;
+
+/// The row of a job that a client named.
+fn job_row<T>(
+    db: &Connection,
+    id: JobId,
+    read: impl FnOnce(&Row<'_>) -> Result<T>,
+) -> Result<T, Error> {
+    let found = one(db, "SELECT * FROM jobs WHERE id = ?", [id.0.min(LAST_ID)], read)?;
+    found.ok_or(Error::UnknownJob(id))
+}
+
+pub(crate) fn job_with_key(db: &Connection, user: &str, key: &str) -> Result<Option<JobId>> {
+    let sql = "SELECT id FROM jobs WHERE user = ? AND key = ?";
+    one(db, sql, [user, key], |row| row.get(0).map(JobId))
+}
+
+pub(crate) fn verdict(db: &Connection, id: JobId) -> Result<Option<Verdict>, Error> {
+    job_row(db, id, |row| optional_json(row, "verdict"))
+}
+
+fn end_of(row: &Row<'_>) -> Result<Option<proto::JobEnd>> {
+    if row.get::<_, Option<u64>>("ended")?.is_none() {
+        return Ok(None);
+    }
+    let (state, exit_code) = match optional_json(row, "verdict")? {
+        None => (JobState::Succeeded, 0),
+        Some(Verdict::Failed { ending, .. }) => (JobState::Failed, ending.status()),
+        Some(Verdict::Cancelled(_)) => (JobState::Cancelled, 130),
+    };
+    let (id, reason) = (row.get("id")?, row.get("reason")?);
+    Ok(Some(proto::JobEnd { id, state: state.into(), exit_code, reason }))
+}
+
+/// `None` while the job has not ended.
+pub(crate) fn job_end(db: &Connection, id: JobId) -> Result<Option<proto::JobEnd>, Error> {
+    job_row(db, id, end_of)
+}
+
+fn counts(total: u64, [running, succeeded, failed, cancelled]: [u64; 4]) -> TaskCounts {
+    let pending = total.saturating_sub(running + succeeded + failed + cancelled);
+    TaskCounts { total, pending, running, succeeded, failed, cancelled }
+}
+
+fn summary(db: &Connection, row: &Row<'_>) -> Result<proto::Job> {
+    let id = row.get("id")?;
+    let sql = "SELECT total(running), total(succeeded), total(failed), total(cancelled)
+        FROM progress WHERE ask >= ? AND ask < ?";
+    let sums = one(db, sql, asks_of(JobId(id)), |row| <(f64, f64, f64, f64)>::try_from(row))?;
+    let tasks =
+        counts(row.get("tasks")?, <[f64; 4]>::from(sums.unwrap_or_default()).map(|n| n as u64));
+    let end = end_of(row)?;
+    let live = if tasks.running > 0 { JobState::Running } else { JobState::Pending };
+    Ok(proto::Job {
+        id,
+        name: row.get("name")?,
+        user: row.get("user")?,
+        queue: row.get("queue")?,
+        state: end.as_ref().map_or(live.into(), |end| end.state),
+        priority: row.get("priority")?,
+        tasks: Some(tasks),
+        submitted: row.get("submitted")?,
+        started: row.get("started")?,
+        ended: row.get("ended")?,
+        deadline: row.get("deadline")?,
+        labels: json(row, "labels")?,
+        after: json(row, "parents")?,
+        reason: row.get("reason")?,
+        exit_code: end.map(|end| end.exit_code),
+    })
+}
+
+pub(crate) fn job(db: &Connection, id: JobId) -> Result<proto::Job, Error> {
+    job_row(db, id, |row| summary(db, row))
+}
+
+/// Newest first.
+pub(crate) fn jobs(
+    db: &Connection,
+    ended_too: bool,
+    before: u64,
+    limit: u64,
+) -> Result<Vec<proto::Job>> {
+    let sql = if ended_too {
+        "SELECT * FROM jobs WHERE id < ? ORDER BY id DESC LIMIT ?"
+    } else {
+        "SELECT * FROM jobs WHERE ended IS NULL AND id < ? ORDER BY id DESC LIMIT ?"
+    };
+    all(db, sql, [before.min(LAST_ID), limit], |row| summary(db, row))
+}
+
+fn stage_status(stage: proto::Stage, p: Progress) -> proto::StageStatus {
+    let total = stage.tasks.unwrap_or(1);
+    let state = match p {
+        _ if p.running > 0 => JobState::Running,
+        _ if p.ended() < total => JobState::Pending,
+        _ if p.failed > 0 => JobState::Failed,
+        _ if p.cancelled > 0 => JobState::Cancelled,
+        _ => JobState::Succeeded,
+    };
+    let text = |bytes: &Bytes| String::from_utf8_lossy(bytes).into_owned();
+    let resources = spec::resources_to_proto(&spec::each(&stage));
+    let command = stage.command.unwrap_or_default();
+    proto::StageStatus {
+        name: stage.name,
+        state: state.into(),
+        tasks: Some(counts(
+            total.into(),
+            [p.running, p.succeeded, p.failed, p.cancelled].map(u64::from),
+        )),
+        after: stage.after,
+        command: command.argv.iter().map(text).collect(),
+        cwd: text(&command.cwd),
+        resources: Some(resources),
+        constraints: stage.constraints,
+        gang: stage.gang,
+        time_limit_ms: stage.time_limit_ms,
+        retries: stage.retries,
+    }
+}
+
+fn attempt(row: &Row<'_>, stages: &[proto::StageStatus]) -> Result<proto::Attempt> {
+    let stage = stages.get(AskId(row.get("ask")?).stage() as usize);
+    let ending = columns::outcome(row, "outcome")?.zip(optional_json(row, "exit")?);
+    let ending = ending.map(|(outcome, exit)| Ending { outcome, exit });
+    let live = if columns::outcome(row, "stopping")?.is_some() { "stopping" } else { "running" };
+    Ok(proto::Attempt {
+        stage: stage.map(|stage| stage.name.clone()).unwrap_or_default(),
+        task: row.get("task")?,
+        attempt: row.get("number")?,
+        node: row.get("node")?,
+        gpus: json(row, "gpus")?,
+        state: ending.as_ref().map_or(live, |ending| ending.outcome.into()).into(),
+        started: row.get("started")?,
+        ended: row.get("ended")?,
+        exit_code: ending.as_ref().map(Ending::status),
+        reason: ending.filter(|ending| ending.status() != 0).map(|ending| ending.to_string()),
+    })
+}
+
+pub(crate) fn detail(db: &Connection, id: JobId, limit: u32) -> Result<proto::JobDetail, Error> {
+    let job = job(db, id)?;
+    let stages = columns::stages(db, id)?.into_iter();
+    let stages: Vec<_> = stages.map(|(stage, progress)| stage_status(stage, progress)).collect();
+    let [first, end] = asks_of(id);
+    let mut attempts = Vec::new();
+    for succeeded in [false, true] {
+        let sql =
+            "SELECT * FROM attempts WHERE ask >= ? AND ask < ? AND (outcome IS 'succeeded') = ?
+            ORDER BY ask, task, number LIMIT ?";
+        let wanted = limit as usize + 1 - attempts.len();
+        attempts
+            .extend(all(db, sql, params![first, end, succeeded, wanted], |r| attempt(r, &stages))?);
+    }
+    let more_attempts = attempts.len() > limit as usize;
+    attempts.truncate(limit as usize);
+    Ok(proto::JobDetail { job: Some(job), stages, attempts, more_attempts })
+}
+
+/// A stage, with what launching its tasks and finding their output need from its job.
+pub(crate) struct StageInJob {
+    pub(crate) ask: AskId,
+    pub(crate) stage: proto::Stage,
+    pub(crate) job_name: String,
+    pub(crate) user: String,
+    pub(crate) stages: u32,
+}
+
+impl StageInJob {
+    /// "the task", "task 3", "stage train" or "task 3 of stage train".
+    pub(crate) fn name_of_task(&self, task: u32) -> String {
+        match (self.stages > 1, self.stage.tasks > Some(1)) {
+            (false, false) => "the task".into(),
+            (false, true) => format!("task {task}"),
+            (true, false) => format!("stage {}", self.stage.name),
+            (true, true) => format!("task {task} of stage {}", self.stage.name),
+        }
+    }
+}
+
+pub(crate) fn stage(db: &Connection, ask: AskId) -> Result<StageInJob> {
+    let sql = "SELECT spec, name, user, jobs.stages FROM stages, jobs WHERE ask = ? AND id = ?";
+    db.prepare_cached(sql)?.query_row([ask.0, ask.job().0], |row| {
+        let (Proto(stage), job_name, user, stages) = row.try_into()?;
+        Ok(StageInJob { ask, stage, job_name, user, stages })
+    })
+}
+
+/// Each stage's name and number of tasks.
+pub(crate) fn outline(db: &Connection, id: JobId) -> Result<Vec<(String, u32)>, Error> {
+    job_row(db, id, |_| Ok(()))?;
+    Ok(columns::stages(db, id)?.into_iter().map(|(s, _)| (s.name, s.tasks.unwrap_or(1))).collect())
+}
+
+pub(crate) fn environment(db: &Connection, job: JobId) -> Result<Vec<u8>> {
+    let sql = "SELECT data FROM jobs JOIN environments ON environments.id = environment WHERE jobs.id = ?";
+    db.prepare_cached(sql)?.query_row([job.0], |row| row.get(0))
+}
+
+pub(crate) struct LoggedAttempt {
+    pub(crate) id: AttemptId,
+    pub(crate) number: u32,
+    pub(crate) node: String,
+    pub(crate) has_ended: bool,
+    pub(crate) was_lost: bool,
+    pub(crate) silent: bool,
+    pub(crate) output_error: Option<String>,
+}
+
+/// A task's attempts in order, and whether there may yet be another.
+pub(crate) fn task_log(
+    db: &Connection,
+    stage: &StageInJob,
+    task: u32,
+) -> Result<(Vec<LoggedAttempt>, bool)> {
+    let key = params![stage.ask.0, task];
+    let sql = "SELECT id, number, node, ended IS NOT NULL, exit LIKE '{\"lost\"%' IS TRUE, silent, output_error
+        FROM attempts WHERE ask = ? AND task = ? ORDER BY number";
+    let attempts = all(db, sql, key, |row| {
+        let (id, number, node, has_ended, was_lost, silent, output_error) = row.try_into()?;
+        Ok(LoggedAttempt {
+            id: AttemptId(id),
+            number,
+            node,
+            has_ended,
+            was_lost,
+            silent,
+            output_error,
+        })
+    })?;
+    let sql = "SELECT succeeded + failed + cancelled,
+            EXISTS (SELECT 1 FROM requeued WHERE ask = ?1 AND task = ?2)
+        FROM progress WHERE ask = ?1";
+    let (ended, is_requeued): (u32, bool) =
+        one(db, sql, key, |r| r.try_into())?.unwrap_or_default();
+    let is_settled =
+        !stage.stage.gang && !is_requeued && attempts.last().is_some_and(|a| a.has_ended);
+    Ok((attempts, ended < stage.stage.tasks.unwrap_or(1) && !is_settled))
+}

@@ -1,0 +1,222 @@
+//! Stores submissions, nodes and the core's effects.
+
+use heddle_core::{
+    AskId, Attempt, Cancellation, Cluster, Effect, Instant, JobId, Run, Usage, Verdict,
+};
+use heddle_proto as proto;
+use prost::Message;
+use rusqlite::{Result, params};
+
+use super::{
+    Store,
+    columns::{Json, asks_of, one},
+    read,
+};
+use crate::spec::Submission;
+
+/// What an agent said about an attempt's output. The core has no use for it.
+#[derive(Default)]
+pub(crate) struct OutputNote {
+    pub(crate) silent: bool,
+    pub(crate) error: Option<String>,
+}
+
+impl Store {
+    pub(crate) fn set_epoch(&self, epoch: u64) -> Result<()> {
+        self.write("UPDATE host SET epoch = ?", [epoch])
+    }
+
+    pub(crate) fn save_node(&self, node: &proto::NodeSpec, incarnation: &str) -> Result<()> {
+        let sql = "INSERT INTO nodes VALUES (?1, ?2, ?3)
+            ON CONFLICT (name) DO UPDATE SET spec = ?2, incarnation = ?3";
+        self.write(sql, params![node.name, node.encode_to_vec(), incarnation])
+    }
+
+    pub(crate) fn save_job(
+        &mut self,
+        id: JobId,
+        submission: &Submission,
+        now: Instant,
+    ) -> Result<()> {
+        let environment = self.environment_id(submission)?;
+        let (job, owner) = (&submission.job, &submission.spec.owner);
+        let tasks: u64 = job.stages.iter().map(|stage| u64::from(stage.tasks.unwrap_or(1))).sum();
+        self.write(
+            "INSERT INTO jobs (id, name, user, groups, queue, priority, deadline, labels, parents,
+                environment, stages, tasks, key, submitted)
+             VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            params![
+                id.0,
+                job.name,
+                owner.user,
+                Json(&owner.groups),
+                job.queue,
+                job.priority,
+                job.deadline,
+                Json(&job.labels),
+                Json(&job.after),
+                environment,
+                job.stages.len(),
+                tasks,
+                submission.key,
+                now,
+            ],
+        )?;
+        (0..).zip(&job.stages).try_for_each(|(position, stage)| {
+            let row = params![AskId::new(id, position).0, stage.encode_to_vec()];
+            self.write("INSERT INTO stages VALUES (?, ?)", row)
+        })
+    }
+
+    fn environment_id(&mut self, submission: &Submission) -> Result<i64> {
+        let hash = submission.environment_sha256;
+        if let Some((_, id)) = self.last_environment.filter(|(last, _)| *last == hash) {
+            return Ok(id);
+        }
+        let sql = "SELECT id FROM environments WHERE sha256 = ?";
+        let id = match one(&self.db, sql, [hash], |row| row.get(0))? {
+            Some(id) => id,
+            None => {
+                let sql = "INSERT INTO environments (sha256, data) VALUES (?, ?)";
+                self.write(sql, params![hash, &submission.job.environment[..]])?;
+                self.db.last_insert_rowid()
+            }
+        };
+        self.last_environment = Some((hash, id));
+        Ok(id)
+    }
+
+    pub(crate) fn set_priority(&self, job: JobId, priority: i32) -> Result<()> {
+        self.write("UPDATE jobs SET priority = ? WHERE id = ?", params![priority, job.0])
+    }
+
+    pub(crate) fn save(
+        &self,
+        effect: &Effect,
+        cluster: &Cluster,
+        output: OutputNote,
+    ) -> Result<()> {
+        match effect {
+            Effect::Started(attempt) => self.save_start(attempt, cluster),
+            Effect::Stopping(Attempt { ask, task, stopping, .. }) => self.write(
+                "UPDATE attempts SET stopping = ? WHERE ask = ? AND task = ? AND number = ?",
+                params![stopping.map(<&str>::from), ask.0, task.index, task.attempt],
+            ),
+            Effect::Ended { attempt: Attempt { ask, task, .. }, ending, at } => self.write(
+                "UPDATE attempts SET ended = ?, outcome = ?, exit = ?, silent = ?, output_error = ?
+                 WHERE ask = ? AND task = ? AND number = ?",
+                params![
+                    at,
+                    <&str>::from(ending.outcome),
+                    Json(&ending.exit),
+                    output.silent,
+                    output.error,
+                    ask.0,
+                    task.index,
+                    task.attempt,
+                ],
+            ),
+            Effect::Requeued { ask, task } => self.write(
+                "INSERT INTO requeued VALUES (?, ?, ?, ?)",
+                params![ask.0, task.index, task.attempt, task.retries_used],
+            ),
+            Effect::Progressed { ask, progress: p } => self.write(
+                "REPLACE INTO progress VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                params![
+                    ask.0,
+                    p.next_task,
+                    p.running,
+                    p.succeeded,
+                    p.failed,
+                    p.cancelled,
+                    p.run_millis,
+                    p.released,
+                    p.gang_reruns,
+                    p.gang_retries_used,
+                    p.gang_restarting,
+                ],
+            ),
+            Effect::Judged { job, verdict } => self.save_verdict(*job, verdict),
+            Effect::JobEnded { job, .. } => {
+                self.write("UPDATE jobs SET ended = ? WHERE id = ?", [cluster.now(), job.0])
+            }
+            Effect::Used(usage) => self.save_usage(usage),
+            Effect::Ran(run) => self.write(
+                "REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                params![
+                    run.user,
+                    run.number % Run::KEPT_PER_USER,
+                    run.number,
+                    run.tasks,
+                    run.cpu_millis,
+                    run.gpu_millis,
+                    run.time_limit,
+                    run.took,
+                    run.ended,
+                ],
+            ),
+        }
+    }
+
+    fn save_start(&self, attempt: &Attempt, cluster: &Cluster) -> Result<()> {
+        let Attempt { id, ask, task, gpus, started, due, .. } = attempt;
+        let node = cluster.node(attempt.node).map(|node| &node.spec().name);
+        self.write(
+            "INSERT INTO attempts (ask, task, number, id, retries_used, node, gpus, started, due)
+             VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            params![
+                ask.0,
+                task.index,
+                task.attempt,
+                id.0,
+                task.retries_used,
+                node,
+                Json(gpus),
+                started,
+                due
+            ],
+        )?;
+        match (task.index, task.attempt) {
+            (0, 1) => {
+                let sql = "UPDATE jobs SET started = ? WHERE id = ? AND started IS NULL";
+                self.write(sql, [*started, ask.job().0])
+            }
+            (_, 1) => Ok(()),
+            _ => self.write(
+                "DELETE FROM requeued WHERE ask = ? AND task = ?",
+                params![ask.0, task.index],
+            ),
+        }
+    }
+
+    fn save_verdict(&self, job: JobId, verdict: &Verdict) -> Result<()> {
+        let reason = match verdict {
+            Verdict::Failed { stage, task, ending } => {
+                format!(
+                    "{} {ending}",
+                    read::stage(&self.db, AskId::new(job, *stage))?.name_of_task(*task)
+                )
+            }
+            Verdict::Cancelled(cause) => {
+                self.write("DELETE FROM requeued WHERE ask >= ? AND ask < ?", asks_of(job))?;
+                match cause {
+                    Cancellation::ByUser(user) => format!("cancelled by {user}"),
+                    Cancellation::ParentFailed(id) => {
+                        format!("job {id}, which it waited for, failed")
+                    }
+                    Cancellation::ParentCancelled(id) => {
+                        format!("job {id}, which it waited for, was cancelled")
+                    }
+                }
+            }
+        };
+        let sql = "UPDATE jobs SET verdict = ?, reason = ? WHERE id = ?";
+        self.write(sql, params![Json(verdict), reason, job.0])
+    }
+
+    fn save_usage(&self, usage: &Usage) -> Result<()> {
+        let Usage { user, queue, since, cpu_seconds, memory_mib_seconds, gpu_seconds } = usage;
+        let row = params![since, user, queue, cpu_seconds, memory_mib_seconds, gpu_seconds];
+        self.write("REPLACE INTO usage VALUES (?, ?, ?, ?, ?, ?)", row)
+    }
+}

@@ -1,0 +1,196 @@
+//! Brings a policy in: compiles it and teaches it the state on other threads, while the engine
+//! goes on scheduling. A swap, a rollback, a restart and a fall-back all come this way.
+
+use std::{collections::HashMap, sync::Arc};
+
+use heddle_proto::{PolicyInfo, PolicySetting, SetPolicyRequest, Swap, set_policy_request};
+use heddle_sandbox::{Choice, Fault, Instance, LoadError, Program, Sandbox, Source};
+use prost::Message;
+use sha2::{Digest, Sha256};
+use tokio::sync::Mutex;
+
+use crate::{
+    Error,
+    engine::{Feed, Handle, Learner, Purpose},
+};
+
+#[derive(Clone)]
+pub(crate) struct Swapper {
+    engine: Handle,
+    sandbox: Sandbox,
+    /// The lineage's policies and the built-ins by hash, so that a fall-back compiles nothing.
+    programs: Arc<Mutex<HashMap<String, Program>>>,
+    /// Operators' swaps take turns.
+    turn: Arc<Mutex<()>>,
+}
+
+async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, LoadError> + Send + 'static,
+) -> Result<T, Error> {
+    // If compiling a file panics, that is a refusal of the file.
+    let result = tokio::task::spawn_blocking(work).await;
+    Ok(result.map_err(|error| LoadError::Invalid(error.to_string()))??)
+}
+
+impl Swapper {
+    pub(crate) fn new(engine: Handle, sandbox: Sandbox) -> Self {
+        Self { engine, sandbox, programs: Arc::default(), turn: Arc::default() }
+    }
+
+    pub(crate) async fn choose_at_start(
+        &self,
+        policy: Option<SetPolicyRequest>,
+    ) -> Result<(), Error> {
+        let mark =
+            policy.as_ref().map(|policy| hex::encode(Sha256::digest(policy.encode_to_vec())));
+        if mark == self.engine.read(|engine| Ok(engine.store().start_policy()?)).await? {
+            return Ok(());
+        }
+        if let Some(policy) = policy {
+            self.set(policy).await?;
+        }
+        self.engine.call(move |engine| Ok(engine.store().set_start_policy(mark.as_deref())?)).await
+    }
+
+    pub(crate) async fn set(&self, request: SetPolicyRequest) -> Result<Swap, Error> {
+        let _turn = self.turn.lock().await;
+        let settings = request.settings;
+        let (program, mut choice, component) = match request.policy {
+            Some(set_policy_request::Policy::Component(bytes)) => {
+                let (sandbox, file) = (self.sandbox.clone(), bytes.clone());
+                let program = off_thread(move || sandbox.compile(Source::Component(&file))).await?;
+                let sha256 = Some(program.sha256().into());
+                (program, Choice { name: String::new(), sha256, settings }, Some(bytes))
+            }
+            Some(set_policy_request::Policy::BuiltIn(name)) => {
+                let choice = Choice { name, sha256: None, settings };
+                (self.program(&choice).await?, choice, None)
+            }
+            None => return Err(Error::Invalid("no policy was named".into())),
+        };
+        let instance = start(&program, &choice).await?;
+        choice.name.clone_from(&instance.manifest().name);
+        let swap = self.teach(instance, choice, Purpose::Set { component }).await?;
+        let lineage = self.engine.read(|engine| Ok(engine.lineage().clone())).await?;
+        let built_in = heddle_builtin::POLICIES.iter().map(|(name, _)| built_in(name));
+        let wanted: Vec<_> =
+            built_in.chain(lineage.choices().to_vec()).map(|c| c.component_sha256()).collect();
+        let mut programs = self.programs.lock().await;
+        programs.insert(program.sha256().into(), program);
+        programs.retain(|sha256, _| wanted.contains(sha256));
+        swap.ok_or(Error::Stopped)
+    }
+
+    pub(crate) async fn roll_back(&self) -> Result<Swap, Error> {
+        let _turn = self.turn.lock().await;
+        let previous = self.engine.read(|e| e.lineage().previous().ok_or(Error::NoEarlierPolicy));
+        self.bring_back(previous.await?, Purpose::RollBack).await?.ok_or(Error::Stopped)
+    }
+
+    pub(crate) async fn keep_a_policy_running(self) -> Result<(), Error> {
+        let vacancy = self.engine.read(|engine| Ok(engine.vacancy())).await?;
+        loop {
+            let Ok(Some((choice, pause))) = self.engine.read(|e| Ok(e.needed_policy())).await
+            else {
+                vacancy.notified().await;
+                continue;
+            };
+            tokio::time::sleep(pause).await;
+            if let Err(Error::Policy(error)) =
+                self.bring_back(choice.clone(), Purpose::Recover).await
+            {
+                let fault = Fault::from(error);
+                self.engine.send(move |engine| {
+                    if engine.needs_policy(&choice) {
+                        engine.fall_back(&fault);
+                    }
+                });
+            }
+        }
+    }
+
+    async fn bring_back(&self, choice: Choice, purpose: Purpose) -> Result<Option<Swap>, Error> {
+        let instance = start(&self.program(&choice).await?, &choice).await?;
+        self.teach(instance, choice, purpose).await
+    }
+
+    /// The program of a built-in, or of a policy in the lineage.
+    async fn program(&self, choice: &Choice) -> Result<Program, Error> {
+        let sha256 = choice.component_sha256();
+        if let Some(program) = self.programs.lock().await.get(&sha256) {
+            return Ok(program.clone());
+        }
+        let file = match choice.sha256.clone() {
+            Some(hash) => Some(self.engine.read(move |e| Ok(e.store().component(&hash)?)).await?),
+            None => None,
+        };
+        let (sandbox, name) = (self.sandbox.clone(), choice.name.clone());
+        let program = off_thread(move || match file {
+            Some(file) => sandbox.compile(Source::Component(&file.unwrap_or_default())),
+            None => sandbox.compile(Source::BuiltIn(&name)),
+        });
+        let program = program.await?;
+        self.programs.lock().await.insert(sha256, program.clone());
+        Ok(program)
+    }
+
+    async fn teach(
+        &self,
+        mut instance: Box<Instance>,
+        choice: Choice,
+        purpose: Purpose,
+    ) -> Result<Option<Swap>, Error> {
+        let learner = Learner::new(instance.manifest().topics);
+        loop {
+            let (learner, choice, purpose) = (learner.clone(), choice.clone(), purpose.clone());
+            let fed =
+                self.engine.call(move |engine| engine.feed(instance, &learner, choice, purpose));
+            instance = match fed.await? {
+                Feed::Installed(swap) => return Ok(Some(swap)),
+                Feed::Obsolete => return Ok(None),
+                Feed::More(mut pupil) => {
+                    off_thread(move || Ok(pupil.catch_up().map(|()| pupil)?)).await?
+                }
+            };
+        }
+    }
+
+    /// The built-ins, then the files in the lineage.
+    pub(crate) async fn list(&self) -> Result<Vec<PolicyInfo>, Error> {
+        let lineage = self.engine.read(|engine| Ok(engine.lineage().clone())).await?;
+        let active = lineage.current().component_sha256();
+        let built_in = heddle_builtin::POLICIES.iter().map(|(name, _)| built_in(name));
+        let mut policies: Vec<PolicyInfo> = Vec::new();
+        for choice in built_in.chain(lineage.choices().iter().rev().cloned()) {
+            let sha256 = choice.component_sha256();
+            if policies.iter().any(|listed| listed.sha256 == sha256) {
+                continue;
+            }
+            let program = self.program(&choice).await?;
+            let manifest = off_thread(move || program.manifest()).await?;
+            let setting = |heddle_sandbox::Setting { name, default, help }| PolicySetting {
+                name,
+                default,
+                help,
+            };
+            policies.push(PolicyInfo {
+                name: manifest.name,
+                summary: manifest.summary,
+                built_in: choice.sha256.is_none(),
+                active: sha256 == active,
+                sha256,
+                settings: manifest.settings.into_iter().map(setting).collect(),
+            });
+        }
+        Ok(policies)
+    }
+}
+
+fn built_in(name: &str) -> Choice {
+    Choice { name: name.into(), ..Choice::last_resort() }
+}
+
+async fn start(program: &Program, choice: &Choice) -> Result<Box<Instance>, Error> {
+    let (program, settings) = (program.clone(), choice.settings.clone());
+    off_thread(move || program.start(&settings).map(Box::new)).await
+}

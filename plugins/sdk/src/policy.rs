@@ -1,0 +1,79 @@
+//! The trait that a policy implements, and its link to the component's exports.
+
+use std::{any::Any, cell::RefCell, fmt::Display, marker::PhantomData, str::FromStr};
+
+use crate::{Event, Instant, JobId, Manifest, Setting, bindings::Guest};
+
+pub trait Policy: Sized + 'static {
+    fn describe() -> Manifest;
+
+    /// Starts with no knowledge of the cluster, or says what is wrong with the settings.
+    fn new(settings: &Settings) -> Result<Self, String>;
+
+    fn observe(&mut self, now: Instant, event: Event);
+
+    /// Acts through [`crate::cluster`], and says when to be called again if nothing changes.
+    fn schedule(&mut self, now: Instant) -> Option<Instant>;
+
+    /// Why the job is being held. A policy that leaves room unused must answer.
+    fn explain(&self, _job: JobId) -> Option<String> {
+        None
+    }
+}
+
+/// A value for each setting in the manifest. The host has filled in the defaults.
+pub struct Settings(Vec<(String, String)>);
+
+impl Settings {
+    pub fn get<T: FromStr<Err: Display>>(&self, name: &str) -> Result<T, String> {
+        let found = self.0.iter().find(|(key, _)| key == name);
+        let (_, value) = found.ok_or_else(|| format!("{name} is not in the manifest"))?;
+        value.parse().map_err(|cause| format!("{name}={value}: {cause}"))
+    }
+}
+
+impl Setting {
+    pub fn new(name: &str, default: &str, help: &str) -> Self {
+        Self { name: name.into(), default: default.into(), help: help.into() }
+    }
+}
+
+thread_local! {
+    // A static cannot be generic, so the one policy is kept without its type.
+    static POLICY: RefCell<Option<Box<dyn Any>>> = const { RefCell::new(None) };
+}
+
+pub struct Exports<P>(PhantomData<P>);
+
+impl<P: Policy> Exports<P> {
+    fn with<T: Default>(call: impl FnOnce(&mut P) -> T) -> T {
+        POLICY.with_borrow_mut(|slot| {
+            slot.as_mut().and_then(|policy| policy.downcast_mut()).map(call).unwrap_or_default()
+        })
+    }
+}
+
+impl<P: Policy> Guest for Exports<P> {
+    fn describe() -> Manifest {
+        // A panic only traps, and its message would be lost.
+        std::panic::set_hook(Box::new(|panic| crate::log!("{panic}")));
+        P::describe()
+    }
+
+    fn configure(settings: Vec<(String, String)>) -> Result<(), String> {
+        POLICY.set(Some(Box::new(P::new(&Settings(settings))?)));
+        Ok(())
+    }
+
+    fn observe(now: Instant, events: Vec<Event>) {
+        Self::with(|policy| events.into_iter().for_each(|event| policy.observe(now, event)));
+    }
+
+    fn schedule(now: Instant) -> Option<Instant> {
+        Self::with(|policy| policy.schedule(now))
+    }
+
+    fn explain(job: JobId) -> Option<String> {
+        Self::with(|policy| policy.explain(job))
+    }
+}

@@ -1,0 +1,31 @@
+//! Generates the protocol's code, with the attributes that give reports their JSON form.
+
+use std::error::Error;
+
+const FILES: [&str; 4] = ["job", "client", "agent", "supervisor"];
+
+const REPORTS: &str = "Resources TaskCounts Job StageStatus Attempt JobDetail Node JobEnd \
+    Explanation PolicySetting PolicyInfo PolicyFault HeldJob PolicyStatus Swap SubmitResponse";
+const STATES: &str = "Job.state StageStatus.state JobEnd.state Explanation.state";
+const TIMES: &str = "Job.submitted Job.started Job.ended Job.deadline Attempt.started \
+    Attempt.ended PolicyFault.at PolicyStatus.since";
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=heddle");
+    let descriptors = protox::compile(FILES.map(|name| format!("heddle/v1/{name}.proto")), ["."])?;
+    let paths = |names: &'static str| names.split(' ').map(|name| format!(".heddle.v1.{name}"));
+    let mut builder = tonic_prost_build::configure()
+        .btree_map(".")
+        .bytes(".")
+        .field_attribute(".heddle.v1.JobDetail.job", "#[serde(flatten)]");
+    for path in paths(REPORTS) {
+        builder = builder.type_attribute(path, "#[derive(serde::Serialize)]");
+    }
+    for (fields, writer) in [(STATES, "state"), (TIMES, "time")] {
+        for path in paths(fields) {
+            let attribute = format!("#[serde(serialize_with = \"crate::json::{writer}\")]");
+            builder = builder.field_attribute(path, attribute);
+        }
+    }
+    Ok(builder.compile_fds(descriptors)?)
+}

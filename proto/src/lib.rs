@@ -1,0 +1,57 @@
+//! Heddle's protocol, `heddle.v1`, and the conventions that both of its ends share.
+
+pub mod folder;
+mod json;
+pub mod program;
+pub mod socket;
+
+#[allow(clippy::large_enum_variant, reason = "generated")]
+mod generated {
+    tonic::include_proto!("heddle.v1");
+}
+
+pub use generated::*;
+
+/// Host and agent must agree on this.
+pub const PROTOCOL: u32 = 1;
+/// The largest request that a client may send, policies aside.
+pub const MAX_REQUEST_BYTES: usize = 32 << 20;
+/// The largest message of any kind.
+pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
+
+/// The entries of a packed environment, as keys and values.
+pub fn variables(environment: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
+    environment.split(|byte| *byte == 0).filter_map(|entry| {
+        let equals = entry.iter().position(|byte| *byte == b'=')?;
+        Some((&entry[..equals], &entry[equals + 1..]))
+    })
+}
+
+/// Adds an entry to a packed environment.
+pub fn push_variable(environment: &mut Vec<u8>, key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) {
+    for part in [key.as_ref(), b"=", value.as_ref(), b"\0"] {
+        environment.extend_from_slice(part);
+    }
+}
+
+impl JobState {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Pending => "pending",
+            Self::Running => "running",
+            Self::Succeeded => "succeeded",
+            Self::Failed => "failed",
+            Self::Cancelled => "cancelled",
+        }
+    }
+
+    pub fn has_ended(self) -> bool {
+        !matches!(self, Self::Pending | Self::Running)
+    }
+}
+
+impl TaskCounts {
+    pub fn ended(&self) -> u64 {
+        self.succeeded + self.failed + self.cancelled
+    }
+}

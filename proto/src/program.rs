@@ -1,0 +1,24 @@
+//! How a task's program is found. Clients check with the same rule that agents launch by.
+
+use std::{
+    ffi::OsStr,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+};
+
+use crate::variables;
+
+/// For a task whose environment has no `PATH`.
+const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
+
+/// A name with a slash is taken from `cwd`, whether or not the file is there.
+pub fn find(name: &Path, cwd: &Path, environment: &[u8]) -> Option<PathBuf> {
+    if name.as_os_str().as_bytes().contains(&b'/') {
+        return Some(cwd.join(name));
+    }
+    let search = variables(environment).filter(|(key, _)| *key == b"PATH").last();
+    let search = OsStr::from_bytes(search.map_or(DEFAULT_PATH, |(_, value)| value));
+    std::env::split_paths(search).map(|folder| cwd.join(folder).join(name)).find(|path| {
+        rustix::fs::access(path, rustix::fs::Access::EXEC_OK).is_ok() && path.is_file()
+    })
+}

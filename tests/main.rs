@@ -1,0 +1,10 @@
+//! End to end: the real binary, real processes and real components.
+#![allow(clippy::unwrap_used, clippy::panic, reason = "test helpers")]
+
+mod bad_input;
+mod jobs;
+mod output;
+mod policies;
+mod restarts;
+mod site;
+mod stopping;
