@@ -109,12 +109,15 @@ impl Link {
             Some(path) => Source::Plain(OsStr::from_bytes(path).into()),
             None => Source::Kept(log_path(&self.folder.root, read.attempt)),
         };
-        let running = self.slots.watch(read.attempt).filter(|_| read.follow);
+        let running = self.slots.watch(read.attempt);
         let (parts, received) = mpsc::channel(2);
         let produce = async move {
             let _ = parts.send(OutputPart { request: read.request, ..OutputPart::default() }).await;
-            let error =
-                source.send(read.offset, running, &parts).await.err().map(|e| e.to_string());
+            let error = source
+                .send(read.offset, running, read.follow, &parts)
+                .await
+                .err()
+                .map(|e| e.to_string());
             let _ = parts.send(OutputPart { error, is_last: true, ..OutputPart::default() }).await;
         };
         tokio::spawn(async move {

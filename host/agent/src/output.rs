@@ -117,13 +117,20 @@ impl Source {
         Ok(runs.into_iter().map(|(data, is_stderr, end)| part(data, is_stderr, end)).collect())
     }
 
-    /// Sends everything from `offset`. With `running`, goes on until its sender is dropped.
+    /// Sends everything from `offset`. With `follow`, goes on for as long as it is `running`.
     pub(crate) async fn send(
         self,
         mut offset: u64,
-        mut running: Option<watch::Receiver<()>>,
+        mut running: Option<watch::Receiver<bool>>,
+        follow: bool,
         to: &mpsc::Sender<OutputPart>,
     ) -> io::Result<()> {
+        if let Some(task) = &mut running
+            && task.wait_for(|is_readable| *is_readable).await.is_err()
+        {
+            return Ok(());
+        }
+        running = running.filter(|_| follow);
         let mut pause = LOOK_AGAIN.0;
         loop {
             let source = self.clone();

@@ -24,6 +24,8 @@ use crate::{
 };
 
 pub(crate) enum News {
+    /// The attempt has opened its own output file, which until now held something older.
+    Opened(u64),
     Ended(SlotRecord),
     /// The slot's supervisor has exited, and the end of any attempt that it had is reported.
     Gone(u32),
@@ -97,7 +99,7 @@ impl Connection {
                         attempt = None;
                         let _ = news.send(News::Ended(record));
                     }
-                    Some(_) => {}
+                    Some(record) => _ = news.send(News::Opened(record.attempt)),
                     None => break,
                 },
             }

@@ -9,7 +9,9 @@ use std::{
     time::Duration,
 };
 
-use heddle_proto::{Empty, Launch, Report, SlotRecord, push_variable, supervisor_order::Order};
+use heddle_proto::{
+    Empty, Launch, Report, SlotRecord, launch::Output, push_variable, supervisor_order::Order,
+};
 use tokio::{
     sync::{mpsc, watch},
     time::{Instant, sleep_until, timeout},
@@ -34,8 +36,8 @@ enum Supervisor {
 }
 
 enum State {
-    /// Followers of its output learn of its end when this is dropped.
-    Running(watch::Sender<()>),
+    /// Tells readers whether its output can be read yet and, by being dropped, of its end.
+    Running(watch::Sender<bool>),
     Ended(SlotRecord),
 }
 
@@ -73,10 +75,10 @@ impl Slots {
             if let Some((connection, record)) = greeted {
                 let running = record.ended.is_none().then_some(record.attempt);
                 slots.serve(slot, connection, running);
-                slots.track(Some(slot), record);
+                slots.track(Some(slot), record, true);
             } else if let Some(record) = salvage(&folder, slot, None).await {
                 slots.supervisors.insert(slot, Supervisor::Gone);
-                slots.track(Some(slot), record);
+                slots.track(Some(slot), record, true);
             } else {
                 folder.clear_slot(slot);
             }
@@ -90,11 +92,11 @@ impl Slots {
         self.supervisors.insert(slot, Supervisor::Serving(orders));
     }
 
-    fn track(&mut self, slot: Option<u32>, record: SlotRecord) {
+    fn track(&mut self, slot: Option<u32>, record: SlotRecord, is_readable: bool) {
         let attempt = record.attempt;
         let state = match record.ended {
             Some(_) => State::Ended(record),
-            None => State::Running(watch::Sender::new(())),
+            None => State::Running(watch::Sender::new(is_readable)),
         };
         self.attempts.insert(attempt, Known { slot, state });
     }
@@ -111,7 +113,7 @@ impl Slots {
         (running, ended)
     }
 
-    pub(crate) fn watch(&self, attempt: u64) -> Option<watch::Receiver<()>> {
+    pub(crate) fn watch(&self, attempt: u64) -> Option<watch::Receiver<bool>> {
         match &self.attempts.get(&attempt)?.state {
             State::Running(sender) => Some(sender.subscribe()),
             State::Ended(_) => None,
@@ -129,7 +131,12 @@ impl Slots {
         push_variable(&mut environment, TAG, self.folder.tag(attempt));
         launch.environment = environment.into();
         let slot = self.free_slot().await;
-        self.track(slot.as_ref().ok().copied(), SlotRecord { attempt, ..SlotRecord::default() });
+        let is_readable = !matches!(launch.output, Some(Output::File(_)));
+        self.track(
+            slot.as_ref().ok().copied(),
+            SlotRecord { attempt, ..SlotRecord::default() },
+            is_readable,
+        );
         match slot {
             Ok(slot) => self.order(slot, Order::Launch(launch)),
             Err(cause) => {
@@ -211,6 +218,12 @@ impl Slots {
 
     fn hear(&mut self, news: News) -> Option<Report> {
         match news {
+            News::Opened(attempt) => {
+                if let State::Running(is_readable) = &self.attempts.get(&attempt)?.state {
+                    is_readable.send_replace(true);
+                }
+                None
+            }
             News::Ended(record) => {
                 let report = report(&record);
                 let known = self.attempts.get_mut(&record.attempt)?;

@@ -1,4 +1,4 @@
-//! Size limits. `docs/limits.md` states them for users.
+//! Size limits. `docs/jobs.md` states them for users.
 
 use crate::Millis;
 

@@ -62,19 +62,22 @@ impl Host {
         let io_error = |cause| HostError::Folder { folder: folder(), cause };
         let lock = folder::lock(home, "host.lock").map_err(io_error)?;
         let lock = lock.ok_or_else(|| HostError::AlreadyRunning(folder()))?;
+        // Listening comes first, so that clients wait out a long start instead of giving up.
+        let listener = socket::listen(home, socket::HOST_SOCKET).and_then(|listener| {
+            listener.set_nonblocking(true)?;
+            UnixListener::from_std(listener)
+        });
+        let listener = listener.map_err(io_error)?;
         let path = home.join(store::FILE_NAME);
         let engine = Engine::load(Store::open(&path)?, config).map_err(|e| e.in_file(&path))?;
         let (engine, engine_alive) = engine.spawn().map_err(io_error)?;
         let swapper =
             Swapper::new(engine.clone(), Sandbox::new(config.policy).map_err(Error::from)?);
         swapper.choose_at_start(policy).await?;
+        swapper.recover().await;
         tokio::spawn(swapper.clone().keep_a_policy_running());
-        let listener = socket::listen(home, socket::HOST_SOCKET).and_then(|listener| {
-            listener.set_nonblocking(true)?;
-            UnixListener::from_std(listener)
-        });
         let services = Services::new(engine, Readers::new(path), swapper);
-        Ok(Self { services, listener: listener.map_err(io_error)?, engine_alive, _lock: lock })
+        Ok(Self { services, listener, engine_alive, _lock: lock })
     }
 
     /// Serves until the future is dropped. Nothing needs flushing then: all is stored already.

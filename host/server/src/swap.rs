@@ -90,23 +90,24 @@ impl Swapper {
     pub(crate) async fn keep_a_policy_running(self) -> Result<(), Error> {
         let vacancy = self.engine.read(|engine| Ok(engine.vacancy())).await?;
         loop {
-            let Ok(Some((choice, pause))) = self.engine.read(|e| Ok(e.needed_policy())).await
-            else {
-                vacancy.notified().await;
-                continue;
-            };
-            tokio::time::sleep(pause).await;
-            if let Err(Error::Policy(error)) =
-                self.bring_back(choice.clone(), Purpose::Recover).await
-            {
-                let fault = Fault::from(error);
-                self.engine.send(move |engine| {
-                    if engine.needs_policy(&choice) {
-                        engine.fall_back(&fault);
-                    }
-                });
-            }
+            vacancy.notified().await;
+            self.recover().await;
         }
+    }
+
+    /// If no policy is running, tries the one that should be. A failure signals the vacancy again.
+    pub(crate) async fn recover(&self) {
+        let Ok(Some((choice, pause))) = self.engine.read(|e| Ok(e.needed_policy())).await else {
+            return;
+        };
+        tokio::time::sleep(pause).await;
+        let Err(error) = self.bring_back(choice.clone(), Purpose::Recover).await else { return };
+        self.engine.send(move |engine| match error {
+            Error::Policy(error) if engine.needs_policy(&choice) => {
+                engine.fall_back(&Fault::from(error))
+            }
+            _ => engine.vacancy().notify_one(),
+        });
     }
 
     async fn bring_back(&self, choice: Choice, purpose: Purpose) -> Result<Option<Swap>, Error> {

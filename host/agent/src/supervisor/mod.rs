@@ -20,7 +20,8 @@ use std::{
 };
 
 use heddle_proto::{
-    Launch, SlotRecord, SupervisorOrder, folder::private_file, supervisor_order::Order,
+    Launch, SlotRecord, SupervisorOrder, folder::private_file, launch::Output,
+    supervisor_order::Order,
 };
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
@@ -115,7 +116,12 @@ impl Supervisor<'_> {
     fn obey(&mut self, order: Option<Order>) {
         match (order, &mut self.task) {
             (Some(Order::Launch(launch)), None) => match self.launch(&launch) {
-                Ok(task) => self.task = Some(task),
+                Ok(task) => {
+                    self.task = Some(task);
+                    if let Some(Output::File(_)) = launch.output {
+                        self.tell_agent();
+                    }
+                }
                 Err(cause) => self.conclude(record::not_started(launch.attempt, cause)),
             },
             (Some(Order::Stop(_)), Some(task)) => task.stop(),
