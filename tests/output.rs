@@ -51,6 +51,9 @@ fn an_output_file_is_emptied_only_by_the_first_attempt_of_its_only_task() {
     site.ok("run --tasks 2 --output out/%j-%a.txt -- echo each");
     let files = ["own.txt", "shared.txt", "out/3-1.txt"].map(|name| site.read(name));
     assert_eq!(files, ["1\n2\n", "old\nnew\nnew\n", "each\n"]);
+    assert_eq!(site.ok("run --output /dev/stdout -- echo here"), "here\n");
+    std::fs::remove_file(site.path("own.txt")).unwrap();
+    site.fails("logs 1", "No such file");
     assert_eq!(site.ok("run --output none -- echo gone"), "");
 }
 

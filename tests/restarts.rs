@@ -190,11 +190,22 @@ fn a_host_that_cannot_write_acknowledges_nothing_and_recovers() {
         )
         .unwrap()
     };
+    let follower = site.spawn(&format!("logs {id} --follow"));
+    let waiter = site.spawn(&format!("wait {id}"));
     limit(Some(0));
     site.release();
     site.fails("submit -- touch refused", "nothing was acknowledged");
+    for line in ["nodes", "why 1", "policy show", "jobs"] {
+        site.ok(line);
+    }
     limit(None);
-    site.ok(&format!("wait {id}"));
+    assert!(
+        [follower, waiter].into_iter().all(|client| client
+            .wait_with_output()
+            .unwrap()
+            .status
+            .success())
+    );
     site.assert_marks("marks", 0..6);
     assert!(
         site.json("jobs --all").as_array().unwrap().len() == 1 && !site.path("refused").exists()
@@ -229,4 +240,27 @@ fn a_damaged_or_newer_store_is_named_and_left_alone() {
         site.fails("host", cause);
         assert!(fs::read(&path).unwrap() == bytes);
     }
+}
+
+#[test]
+fn a_node_that_cannot_start_tasks_leaves_instead_of_failing_them() {
+    let mut site = Site::new("", 1);
+    site.start_agent("b", "--cpus 1");
+    fs::remove_dir_all(site.path("home/agents/a")).unwrap();
+    let id = site.submit("--tasks 50", "true");
+    until(|| site.show(id)["tasks"]["succeeded"] == 49);
+    site.until_node("a", "unreachable");
+    assert_eq!(site.show(id)["tasks"]["failed"], 0);
+}
+
+#[test]
+fn an_agent_whose_folder_was_deleted_ends_its_old_tasks_before_it_joins() {
+    let mut site = Site::new("", 1);
+    site.submit("", &format!("echo $$ > task; {GATE}"));
+    let task = site.pid_in("task");
+    site.kill("a");
+    site.until_node("a", "unreachable");
+    fs::remove_dir_all(site.path("home/agents/a")).unwrap();
+    site.start_agent("a", "");
+    assert!(!is_alive(task));
 }

@@ -9,7 +9,7 @@ use std::{
 
 use heddle_proto::folder::{create_private, lock};
 
-use crate::AgentError;
+use crate::{AgentError, processes::kill_orphans};
 
 #[derive(Clone)]
 pub(crate) struct Folder {
@@ -48,7 +48,7 @@ impl Folder {
         let root = std::path::absolute(&root).map_err(error)?;
         let lock = lock(&root, "lock").map_err(error)?;
         let lock = lock.ok_or_else(|| AgentError::AlreadyRunning(name.into()))?;
-        let incarnation = incarnation(&slots_in(&root)).map_err(error)?;
+        let incarnation = incarnation(&root).map_err(error)?;
         Ok(Self { root, incarnation, _lock: lock.into() })
     }
 
@@ -58,7 +58,18 @@ impl Folder {
 
     /// Marks an attempt's processes in their environment, to find them if their supervisor dies.
     pub(crate) fn tag(&self, attempt: u64) -> String {
-        format!("{}/{attempt}", self.incarnation)
+        format!("{}#{attempt}", self.root.display())
+    }
+
+    /// Fails if records could not be written here, or if those written so far may be gone.
+    pub(crate) fn check(&self) -> io::Result<()> {
+        let slots = slots_in(&self.root);
+        if !fs::read_to_string(slots.join("incarnation"))
+            .is_ok_and(|text| text.ends_with(&self.incarnation))
+        {
+            return Err(io::Error::other("it has been deleted; start the agent again"));
+        }
+        fs::write(slots.join("probe"), "probe")
     }
 
     /// The slots that have a record or a socket.
@@ -81,14 +92,18 @@ impl Folder {
 }
 
 /// Kept beside the records, so that losing them loses it too.
-fn incarnation(slots: &Path) -> io::Result<String> {
-    create_private(slots)?;
+fn incarnation(root: &Path) -> io::Result<String> {
+    let slots = slots_in(root);
+    create_private(&slots)?;
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
     let path = slots.join("incarnation");
     let stored = fs::read_to_string(&path).unwrap_or_default();
     if let Some(id) = stored.strip_prefix(&boot).filter(|id| !id.is_empty()) {
         return Ok(id.into());
     }
+    // If the folder was deleted under running tasks, the host is about to give them up.
+    let prefix = format!("{}#", root.display());
+    kill_orphans(|tag| tag.starts_with(&prefix), None);
     let id = format!("{:032x}", rand::random::<u128>());
     fs::write(path, boot + &id)?;
     Ok(id)

@@ -32,6 +32,8 @@ pub enum AgentError {
     AlreadyRunning(String),
     #[error("cannot use the agent's folder, {folder}: {cause}")]
     Folder { folder: String, cause: io::Error },
+    #[error(transparent)]
+    Machine(io::Error),
     #[error("the host refused this agent: {0}")]
     Refused(String),
 }
@@ -39,6 +41,7 @@ pub enum AgentError {
 /// Serves the host in `home` for good, through its restarts.
 /// Dropping the future leaves running tasks alone.
 pub async fn run(home: &Path, node: NodeSpec) -> Result<Infallible, AgentError> {
+    processes::check_kernel().map_err(AgentError::Machine)?;
     let folder = folder::Folder::open(home, &node.name)?;
     let slots = slots::Slots::recover(folder.clone()).await.map_err(|cause| folder.error(cause))?;
     link::Link::new(home, node, folder, slots).run().await

@@ -32,11 +32,21 @@ pub(crate) struct Link {
     slots: Slots,
     epoch: u64,
     pause: Duration,
+    /// Why it was last cut off, so that each cause is logged once.
+    last_cause: String,
 }
 
 impl Link {
     pub(crate) fn new(home: &Path, node: NodeSpec, folder: Folder, slots: Slots) -> Self {
-        Self { home: home.into(), node, folder, slots, epoch: 0, pause: RETRY.0 }
+        Self {
+            home: home.into(),
+            node,
+            folder,
+            slots,
+            epoch: 0,
+            pause: RETRY.0,
+            last_cause: String::new(),
+        }
     }
 
     pub(crate) async fn run(mut self) -> Result<Infallible, AgentError> {
@@ -45,12 +55,16 @@ impl Link {
             if matches!(status.code(), Code::InvalidArgument | Code::FailedPrecondition) {
                 return Err(AgentError::Refused(status.message().into()));
             }
-            if self.pause == RETRY.0 {
-                let home = self.home.display();
+            if status.message() != self.last_cause {
+                self.last_cause = status.message().into();
                 tracing::warn!(
-                    "waiting for the host in {home}; tasks run on: {}",
-                    status.message()
+                    "node {} takes no work for now, and its tasks run on: {}",
+                    self.node.name,
+                    self.last_cause
                 );
+            }
+            if status.code() == Code::ResourceExhausted {
+                self.pause = RETRY.1;
             }
             tokio::time::sleep(self.pause).await;
             self.pause = (self.pause * 2).min(RETRY.1);
@@ -58,8 +72,12 @@ impl Link {
     }
 
     async fn attach(&mut self) -> Result<Infallible, Status> {
+        let unusable = |cause| Status::resource_exhausted(self.folder.error(cause).to_string());
+        self.folder.check().map_err(unusable)?;
         let channel = socket::dial_host(&self.home).await;
-        let channel = channel.map_err(|_| Status::unavailable("it is not running"))?;
+        let channel = channel.map_err(|_| {
+            Status::unavailable(format!("no host is running in {}", self.home.display()))
+        })?;
         let mut client = AgentsClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let (running, ended) = self.slots.inventory();
         let hello = Hello {
@@ -74,13 +92,17 @@ impl Link {
             client.attach(UnboundedReceiverStream::new(messages)).await?.into_inner();
         tracing::info!("node {} has joined the host", self.node.name);
         self.pause = RETRY.0;
+        self.last_cause.clear();
         loop {
             tokio::select! {
                 message = from_host.message() => {
-                    let message = message?.ok_or_else(|| Status::unavailable("it hung up"))?;
+                    let message = message?.ok_or_else(|| Status::unavailable("the host hung up"))?;
                     self.obey(message, &client).await?;
                 }
-                ended = self.slots.ended() => drop(to_host.send(AgentMessage { hello: None, ended })),
+                ended = self.slots.ended() => {
+                    let ended = ended.map_err(Status::resource_exhausted)?;
+                    let _ = to_host.send(AgentMessage { hello: None, ended });
+                }
             }
         }
     }
@@ -91,7 +113,7 @@ impl Link {
         host: &AgentsClient<Channel>,
     ) -> Result<(), Status> {
         if message.epoch < self.epoch {
-            return Err(Status::unavailable("a newer host has replaced it"));
+            return Err(Status::unavailable("a newer host has replaced this one"));
         }
         self.epoch = message.epoch;
         // Forgetting comes first, because it frees the supervisors that the launches reuse.

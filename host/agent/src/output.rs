@@ -68,10 +68,7 @@ pub(crate) enum Source {
 fn read_at(path: &Path, offset: u64) -> io::Result<Vec<u8>> {
     // Without this flag, opening a named pipe would wait for a writer.
     let flags = rustix::fs::OFlags::NONBLOCK.bits() as i32;
-    let file = match OpenOptions::new().read(true).custom_flags(flags).open(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-        file => file?,
-    };
+    let file = OpenOptions::new().read(true).custom_flags(flags).open(path)?;
     // Devices and pipes have a length of 0, so they read as empty.
     let length = file.metadata()?.len().saturating_sub(offset).min(READ_SIZE as u64);
     let mut bytes = vec![0; length as usize];
@@ -89,6 +86,8 @@ impl Source {
             ..OutputPart::default()
         };
         let bytes = match self {
+            // The file is made at the task's first byte.
+            Self::Kept(path) if offset == 0 && !path.exists() => Vec::new(),
             Self::Kept(path) => read_at(path, offset)?,
             Self::Plain(path) => {
                 let bytes = read_at(path, offset)?;

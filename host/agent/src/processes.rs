@@ -1,52 +1,63 @@
 //! Finds and signals the processes that belong to a task. Only slow paths come here.
 
-use std::{collections::HashMap, ffi::OsStr};
+use std::{ffi::OsStr, time::Duration};
 
-use procfs::process::{Process, Stat};
+use procfs::process::{Process, Stat, all_processes};
 use rustix::process::{Pid, Signal, kill_process};
 
 /// The variable that holds [`crate::folder::Folder::tag`].
 pub(crate) const TAG: &str = "HEDDLE_TASK_TAG";
+/// KILL is sent again this often, for processes that were forked during the last sweep.
+pub(crate) const SWEEP: Duration = Duration::from_millis(20);
 
-/// Signals each live process that `is_root` picks, and all of their descendants.
-/// Returns how many got the signal.
-fn signal_trees(signal: Signal, is_root: impl Fn(&Process, &Stat) -> bool) -> usize {
-    let mut found = Vec::new();
-    let mut children: HashMap<i32, Vec<(i32, bool)>> = HashMap::new();
-    // Processes that vanish during the scan are skipped.
-    for process in procfs::process::all_processes().into_iter().flatten().flatten() {
-        let Ok(stat) = process.stat() else { continue };
+/// Processes that vanish meanwhile are skipped, here and below.
+fn children(process: &Process) -> impl Iterator<Item = Process> {
+    let threads = process.tasks().into_iter().flatten().flatten();
+    let pids = threads.flat_map(|thread| thread.children().unwrap_or_default());
+    pids.flat_map(|pid| Process::new(pid as i32))
+}
+
+/// Fails on a kernel that doesn't list each process's children.
+pub(crate) fn check_kernel() -> std::io::Result<()> {
+    let cause = "this kernel was built without CONFIG_PROC_CHILDREN, so tasks could not be stopped";
+    std::fs::read("/proc/thread-self/children").map(drop).map_err(|_| std::io::Error::other(cause))
+}
+
+/// Signals the processes and all of their descendants. Returns how many were alive to get it.
+fn signal_trees(roots: impl Iterator<Item = Process>, signals: &[Signal]) -> usize {
+    let (mut found, mut signalled) = (Vec::from_iter(roots), 0);
+    while let Some(process) = found.pop() {
+        // Its children come first, since they move to another parent when it dies.
+        found.extend(children(&process));
         // A process whose first thread has exited looks dead while its other threads run on.
-        let entry = (stat.pid, stat.state != 'Z' || stat.num_threads > 1);
-        if is_root(&process, &stat) {
-            found.push(entry);
-        } else {
-            children.entry(stat.ppid).or_default().push(entry);
-        }
-    }
-    let mut signalled = 0;
-    while let Some((pid, is_alive)) = found.pop() {
-        found.extend(children.remove(&pid).unwrap_or_default());
-        if let Some(pid) = Pid::from_raw(pid).filter(|_| is_alive) {
-            signalled += usize::from(kill_process(pid, signal).is_ok());
+        let is_alive = process.stat().is_ok_and(|stat| stat.state != 'Z' || stat.num_threads > 1);
+        if let Some(pid) = Pid::from_raw(process.pid).filter(|_| is_alive) {
+            signalled +=
+                usize::from(signals.iter().all(|&signal| kill_process(pid, signal).is_ok()));
         }
     }
     signalled
 }
 
 /// A supervisor is a subreaper, so this reaches even the task's processes that left their parents.
-pub(crate) fn signal_descendants(signal: Signal) {
-    let own = std::process::id() as i32;
-    signal_trees(signal, |_, stat| stat.ppid == own);
+pub(crate) fn signal_descendants(signals: &[Signal]) {
+    signal_trees(Process::myself().iter().flat_map(children), signals);
 }
 
-/// Kills what a dead supervisor left behind, and returns how many processes that was.
+/// Kills what a supervisor left behind, and returns when it is gone.
 /// Pass its `session` only if it died just now, since the number can be reused later.
-pub(crate) fn kill_orphans(tag: &str, session: Option<i32>) -> usize {
-    signal_trees(Signal::KILL, |process, stat| {
-        let is_tagged = |environment: HashMap<_, std::ffi::OsString>| {
-            environment.get(OsStr::new(TAG)).is_some_and(|value| value == tag)
-        };
-        Some(stat.session) == session || process.environ().is_ok_and(is_tagged)
-    })
+pub(crate) fn kill_orphans(is_wanted: impl Fn(&str) -> bool, session: Option<i32>) {
+    let belongs = |process: &Process| {
+        let environment = process.environ().unwrap_or_default();
+        let tag = environment.get(OsStr::new(TAG));
+        tag.is_some_and(|tag| is_wanted(&tag.to_string_lossy()))
+            || process.stat().is_ok_and(|stat: Stat| Some(stat.session) == session)
+    };
+    while signal_trees(
+        all_processes().into_iter().flatten().flatten().filter(belongs),
+        &[Signal::KILL],
+    ) > 0
+    {
+        std::thread::sleep(SWEEP);
+    }
 }

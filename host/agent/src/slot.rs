@@ -1,6 +1,6 @@
 //! The agent's side of one supervisor: starting it, talking to it, and clearing up if it dies.
 
-use std::{fs::File, io, os::fd::OwnedFd, process::Stdio, time::Duration};
+use std::{fs::File, io, os::fd::OwnedFd, process::Stdio};
 
 use heddle_proto::{SlotRecord, SupervisorOrder, socket, supervisor_order::Order};
 use prost::Message;
@@ -27,6 +27,8 @@ pub(crate) enum News {
     /// The attempt has opened its own output file, which until now held something older.
     Opened(u64),
     Ended(SlotRecord),
+    /// The attempt never started, through a fault of this node.
+    Dropped(u64, String),
     /// The slot's supervisor has exited, and the end of any attempt that it had is reported.
     Gone(u32),
 }
@@ -114,8 +116,9 @@ impl Connection {
         if let Some(attempt) = attempt {
             let found =
                 salvage(&folder, self.slot, self.pid).await.filter(|r| r.attempt == attempt);
-            let cause = || record::not_started(attempt, "its supervisor died first".into());
-            let _ = news.send(News::Ended(found.unwrap_or_else(cause)));
+            let dropped =
+                || News::Dropped(attempt, "a supervisor could not record a launch".into());
+            let _ = news.send(found.map_or_else(dropped, News::Ended));
         }
         let _ = news.send(News::Gone(self.slot));
     }
@@ -134,11 +137,7 @@ pub(crate) async fn salvage(
         return Some(found);
     }
     let tag = folder.tag(found.attempt);
-    let sweep = move || {
-        while kill_orphans(&tag, session) > 0 {
-            std::thread::sleep(Duration::from_millis(20));
-        }
-    };
+    let sweep = move || kill_orphans(|found| found == tag, session);
     tokio::task::spawn_blocking(sweep).await.ok()?;
     Some(record::lost(found.attempt, "its supervisor died, or its node restarted"))
 }

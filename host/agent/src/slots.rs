@@ -21,12 +21,11 @@ use crate::{
     folder::Folder,
     machine::millis_since_boot,
     processes::TAG,
-    record,
     slot::{Connection, News, salvage},
 };
 
 const IDLE_LIFE: Duration = Duration::from_secs(60);
-const GREETING_PATIENCE: Duration = Duration::from_secs(30);
+const GREETING_PATIENCE: Duration = Duration::from_secs(10);
 
 enum Supervisor {
     Serving(mpsc::UnboundedSender<Order>),
@@ -68,7 +67,11 @@ impl Slots {
         for slot in folder.slots()? {
             let mut greeted = None;
             if let Ok(mut connection) = Connection::open(&folder, slot).await {
-                let silence = |_| io::Error::other(format!("supervisor {slot} does not answer"));
+                let silence = |_| {
+                    io::Error::other(format!(
+                        "supervisor {slot} does not answer; resume it or kill it"
+                    ))
+                };
                 let record = timeout(GREETING_PATIENCE, connection.next_record()).await;
                 greeted = record.map_err(silence)?.map(|record| (connection, record));
             }
@@ -102,7 +105,10 @@ impl Slots {
     }
 
     /// The attempts that are running, and the ends that the host has not confirmed.
-    pub(crate) fn inventory(&self) -> (Vec<u64>, Vec<Report>) {
+    pub(crate) fn inventory(&mut self) -> (Vec<u64>, Vec<Report>) {
+        while let Ok(news) = self.news.1.try_recv() {
+            let _ = self.hear(news);
+        }
         let (mut running, mut ended) = (Vec::new(), Vec::new());
         for (&attempt, known) in &self.attempts {
             match &known.state {
@@ -141,7 +147,7 @@ impl Slots {
             Ok(slot) => self.order(slot, Order::Launch(launch)),
             Err(cause) => {
                 let cause = format!("the agent cannot start a supervisor: {cause}");
-                let _ = self.news.0.send(News::Ended(record::not_started(attempt, cause)));
+                let _ = self.news.0.send(News::Dropped(attempt, cause));
             }
         }
     }
@@ -195,16 +201,19 @@ impl Slots {
     }
 
     /// Waits for attempts to end, and retires idle supervisors meanwhile. Safe to cancel.
-    pub(crate) async fn ended(&mut self) -> Vec<Report> {
+    ///
+    /// If this node failed to start an attempt, it gives the cause. The agent must then leave the
+    /// host, so that it takes no more work, and gets that launch again when it is back.
+    pub(crate) async fn ended(&mut self) -> Result<Vec<Report>, String> {
         let mut reports = Vec::new();
         while reports.is_empty() {
             let retire_at = self.idle.front().map(|(_, since)| *since + IDLE_LIFE);
             tokio::select! {
                 biased;
                 Some(news) = self.news.1.recv() => {
-                    reports.extend(self.hear(news));
+                    reports.extend(self.hear(news)?);
                     while let Ok(news) = self.news.1.try_recv() {
-                        reports.extend(self.hear(news));
+                        reports.extend(self.hear(news)?);
                     }
                 }
                 () = sleep_until(retire_at.unwrap_or_else(Instant::now)), if retire_at.is_some() => {
@@ -213,22 +222,27 @@ impl Slots {
                 }
             }
         }
-        reports
+        Ok(reports)
     }
 
-    fn hear(&mut self, news: News) -> Option<Report> {
+    fn hear(&mut self, news: News) -> Result<Option<Report>, String> {
         match news {
             News::Opened(attempt) => {
-                if let State::Running(is_readable) = &self.attempts.get(&attempt)?.state {
+                if let Some(State::Running(is_readable)) =
+                    self.attempts.get(&attempt).map(|k| &k.state)
+                {
                     is_readable.send_replace(true);
                 }
-                None
             }
             News::Ended(record) => {
+                let Some(known) = self.attempts.get_mut(&record.attempt) else { return Ok(None) };
                 let report = report(&record);
-                let known = self.attempts.get_mut(&record.attempt)?;
                 known.state = State::Ended(record);
-                report
+                return Ok(report);
+            }
+            News::Dropped(attempt, cause) => {
+                self.attempts.remove(&attempt);
+                return Err(cause);
             }
             News::Gone(slot) => {
                 if self.attempts.values().any(|known| known.slot == Some(slot)) {
@@ -236,9 +250,9 @@ impl Slots {
                 } else {
                     self.release(slot);
                 }
-                None
             }
         }
+        Ok(None)
     }
 }
 

@@ -3,7 +3,6 @@
 use std::{fs::File, io::Read, path::Path};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::de::DeserializeOwned;
 
 const TEXT_BYTES: usize = 32 << 20;
@@ -19,13 +18,9 @@ pub(crate) fn read_bytes(path: &Path, limit: usize) -> Result<Vec<u8>> {
 }
 
 pub(crate) fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let (bytes, mut text) = (read_bytes(path, TEXT_BYTES)?, String::new());
-    DecodeReaderBytesBuilder::new()
-        .utf8_passthru(true)
-        .strip_bom(true)
-        .build(&bytes[..])
-        .read_to_string(&mut text)
-        .with_context(|| format!("cannot read {}; save it as UTF-8", path.display()))?;
+    let bytes = read_bytes(path, TEXT_BYTES)?;
+    let (text, _, is_garbled) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!is_garbled, "{} is not UTF-8; save it again in that encoding", path.display());
     // A carriage return would otherwise stay in a script that spans lines, and break it.
     toml::from_str(&text.replace("\r\n", "\n"))
         .map_err(|error| anyhow!("{}: {error}", path.display()))

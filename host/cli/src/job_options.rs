@@ -8,8 +8,17 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use clap::{Args, ValueEnum};
-use heddle_core::units::{self, field, field::Scalar};
+use clap::{
+    Args,
+    builder::{PossibleValuesParser, TypedValueParser},
+};
+use heddle_core::{
+    Requeue, RequeueOn,
+    units::{
+        self, field,
+        field::{Scalar, Words},
+    },
+};
 use heddle_proto::{self as proto, push_variable};
 use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
 use rustix::fs::Mode;
@@ -122,7 +131,8 @@ struct StageOptions {
     retries: Option<u32>,
     /// Run a task again after these, without using up a retry
     #[arg(long, value_name = "ENDING", value_delimiter = ',')]
-    requeue_on: Option<Vec<RequeueOn>>,
+    #[arg(value_parser = PossibleValuesParser::new(["preempt", "lost", "timeout"]).try_map(|e| e.parse::<Requeue>()))]
+    requeue_on: Option<Vec<Requeue>>,
     /// The folder to run in [default: this one]
     #[arg(long, value_name = "DIR")]
     cwd: Option<PathBuf>,
@@ -135,45 +145,21 @@ struct StageOptions {
     output: Option<String>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, ValueEnum, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-enum RequeueOn {
-    Preempt,
-    Lost,
-    Timeout,
-}
-
 #[derive(Debug, thiserror::Error)]
 #[error("there is no program {0}; if only the nodes have it, add --unchecked")]
 pub(crate) struct MissingProgram(String);
 
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a string, or a list of strings")]
-enum Words {
-    One(String),
-    Many(Vec<Scalar>),
-}
-
-impl Words {
-    fn into_list(self, before_one: &[&str]) -> Vec<String> {
-        match self {
-            Self::One(word) => before_one.iter().map(|&word| word.into()).chain([word]).collect(),
-            Self::Many(words) => words.into_iter().map(String::from).collect(),
-        }
-    }
-}
-
 fn one_or_many<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
-    Ok(Words::deserialize(from)?.into_list(&[]))
+    Ok(Words::deserialize(from)?.into_list())
 }
 
 /// A list is run as it stands, and a string by the shell.
 fn command<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<OsString>, D::Error> {
-    Ok(Words::deserialize(from)?
-        .into_list(&["/bin/sh", "-c"])
-        .into_iter()
-        .map(Into::into)
-        .collect())
+    let words = match Words::deserialize(from)? {
+        Words::One(script) => vec!["/bin/sh".into(), "-c".into(), script.into()],
+        list => list.into_list(),
+    };
+    Ok(words.into_iter().map(Into::into).collect())
 }
 
 fn table<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<(String, String)>, D::Error> {
@@ -303,7 +289,7 @@ impl StageOptions {
     }
 
     fn into_stage(self, here: &Path, umask: Mode) -> Result<proto::Stage> {
-        let requeues = |ending| self.requeue_on.iter().flatten().any(|listed| *listed == ending);
+        let RequeueOn { preempt, lost, timeout } = self.requeue_on.into_iter().flatten().collect();
         let model = self.gpu_model.map(|model| (crate::daemon::GPU_MODEL_LABEL.into(), model));
         let cwd: PathBuf = here.join(self.cwd.unwrap_or_default()).components().collect();
         Ok(proto::Stage {
@@ -329,11 +315,7 @@ impl StageOptions {
             time_limit_ms: self.time_limit,
             estimate_ms: self.estimate,
             retries: self.retries.unwrap_or(0),
-            requeue_on: Some(proto::RequeueOn {
-                preempt: requeues(RequeueOn::Preempt),
-                lost: requeues(RequeueOn::Lost),
-                timeout: requeues(RequeueOn::Timeout),
-            }),
+            requeue_on: Some(proto::RequeueOn { preempt, lost, timeout }),
         })
     }
 }

@@ -38,7 +38,7 @@ pub use ids::{AskId, AttemptId, JobId, NodeId, ShapeId};
 pub use job::{Cancellation, Progress, Verdict};
 pub use node::{Node, NodeSpec, NodeState};
 pub use resources::{Devices, Resources, WHOLE_GPU};
-pub use spec::{Constraint, JobSpec, Owner, RequeueOn, SpecError, StageSpec};
+pub use spec::{Constraint, JobSpec, Owner, Requeue, RequeueOn, SpecError, StageSpec, link_stages};
 pub use stall::StallWatch;
 
 /// Milliseconds since 1970 on the scheduler's clock, which never goes backwards.

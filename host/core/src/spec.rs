@@ -1,6 +1,6 @@
 //! What a submitter asks for, and the checks that it must pass before it changes anything.
 
-use std::{fmt, sync::Arc};
+use std::{collections::HashMap, fmt, sync::Arc};
 
 use crate::{Instant, JobId, Labels, Millis, Name, Resources, WHOLE_GPU, limits, units};
 
@@ -68,6 +68,25 @@ pub struct RequeueOn {
     pub timeout: bool,
 }
 
+/// One of those endings, as users write it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Deserialize, strum::EnumString)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Requeue {
+    Preempt,
+    Lost,
+    Timeout,
+}
+
+impl FromIterator<Requeue> for RequeueOn {
+    fn from_iter<I: IntoIterator<Item = Requeue>>(endings: I) -> Self {
+        let endings = Vec::from_iter(endings);
+        let [preempt, lost, timeout] =
+            [Requeue::Preempt, Requeue::Lost, Requeue::Timeout].map(|e| endings.contains(&e));
+        Self { preempt, lost, timeout }
+    }
+}
+
 /// A node's label must have one of the values. The keys `node` and `rack` match those.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Constraint {
@@ -94,6 +113,12 @@ pub enum SpecError {
     Cycle(String),
     #[error("it waits for stage number {0}, which does not exist")]
     UnknownStage(u32),
+    #[error("each of several stages needs a name")]
+    UnnamedStage,
+    #[error("two stages are named {0:?}")]
+    SameName(String),
+    #[error("stage {stage:?} waits for {name:?}, which is no stage")]
+    UnknownName { stage: String, name: String },
     #[error("there is no job {0} to wait for")]
     UnknownParent(JobId),
     #[error("stage {stage:?}: {cause}")]
@@ -145,6 +170,30 @@ pub(crate) fn check_resources(amounts: &Resources) -> Result<(), SpecError> {
     })
 }
 
+/// From each stage's name and the names that it waits for, makes each [`StageSpec::after`].
+pub fn link_stages<'a>(
+    stages: impl Iterator<Item = (&'a str, &'a [String])> + Clone,
+) -> Result<Vec<Box<[u32]>>, SpecError> {
+    let mut positions = HashMap::new();
+    for (position, (name, _)) in (0..).zip(stages.clone()) {
+        if name.is_empty() {
+            return Err(SpecError::UnnamedStage);
+        }
+        if positions.insert(name, position).is_some() {
+            return Err(SpecError::SameName(name.into()));
+        }
+    }
+    let link = |(stage, after): (&str, &[String])| {
+        let unknown =
+            |name: &String| SpecError::UnknownName { stage: stage.into(), name: name.clone() };
+        after
+            .iter()
+            .map(|name| positions.get(&**name).copied().ok_or_else(|| unknown(name)))
+            .collect()
+    };
+    stages.map(link).collect()
+}
+
 impl JobSpec {
     pub fn check(&self) -> Result<(), SpecError> {
         SpecError::count("stages", self.stages.len(), 1, limits::STAGES)?;
@@ -156,14 +205,17 @@ impl JobSpec {
                 _ => SpecError::InStage { stage: stage.name.clone(), cause: cause.into() },
             })?;
         }
-        self.find_cycle().map_or(Ok(()), |cycle| Err(SpecError::Cycle(cycle)))
+        if self.stages.iter().all(|stage| stage.after.is_empty()) {
+            Ok(())
+        } else {
+            self.stage_order().map(drop)
+        }
     }
 
-    /// Depth first, with a stack of its own because chains can be very deep.
-    fn find_cycle(&self) -> Option<String> {
-        if self.stages.iter().all(|stage| stage.after.is_empty()) {
-            return None;
-        }
+    /// The stages' positions, each after those that it waits for.
+    /// The search keeps a stack of its own, because chains can be very deep.
+    pub fn stage_order(&self) -> Result<Vec<usize>, SpecError> {
+        let (mut order, mut is_listed) = (Vec::new(), vec![false; self.stages.len()]);
         let mut on_path = vec![false; self.stages.len()];
         let mut unvisited: Vec<_> = self.stages.iter().map(|stage| stage.after.iter()).collect();
         for root in 0..self.stages.len() {
@@ -175,17 +227,20 @@ impl JobSpec {
                         let cycle = path.iter().skip_while(|&&s| s != next).chain([&next]);
                         let names: Vec<_> =
                             cycle.map(|&s| &*self.stages[s].name).take(20).collect();
-                        return Some(names.join(" after "));
+                        return Err(SpecError::Cycle(names.join(" after ")));
                     }
                     Some(next) => path.push(next),
                     None => {
                         on_path[stage] = false;
                         path.pop();
+                        if !std::mem::replace(&mut is_listed[stage], true) {
+                            order.push(stage);
+                        }
                     }
                 }
             }
         }
-        None
+        Ok(order)
     }
 }
 

@@ -183,6 +183,29 @@ pub mod field {
         }
     }
 
+    /// One value, or a list of them.
+    #[derive(Debug, Clone, serde::Deserialize)]
+    #[serde(untagged, expecting = "expected a string, or a list of strings")]
+    pub enum Words {
+        One(Scalar),
+        Many(Vec<Scalar>),
+    }
+
+    impl Default for Words {
+        fn default() -> Self {
+            Self::Many(Vec::new())
+        }
+    }
+
+    impl Words {
+        pub fn into_list(self) -> Vec<String> {
+            match self {
+                Self::One(word) => vec![word.into()],
+                Self::Many(words) => words.into_iter().map(String::from).collect(),
+            }
+        }
+    }
+
     macro_rules! readers {
         ($($name:ident => $parse:ident),*) => {$(
             pub fn $name<'de, D: Deserializer<'de>, T: From<u64>>(from: D) -> Result<T, D::Error> {

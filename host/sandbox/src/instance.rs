@@ -2,11 +2,11 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use heddle_core::{Cluster, Event, Instant, JobId, Refusal, Replay, StallWatch, units};
+use heddle_core::{AskId, Cluster, Event, Instant, JobId, Refusal, Replay, StallWatch, units};
 use wasmtime::{Store, UpdateDeadline, WasmBacktrace};
 
 use crate::{
-    Fault, FaultKind, LoadError, Manifest, Program, Setting, Settings,
+    Fault, FaultKind, Limits, LoadError, Manifest, Program, Setting, Settings,
     bindings::{Policy, types},
     guest::{Guest, Overrun, clipped},
     program::causes,
@@ -136,6 +136,10 @@ impl Instance {
         &self.program
     }
 
+    pub fn limits(&self) -> Limits {
+        self.program.sandbox.limits
+    }
+
     pub fn manifest(&self) -> &Manifest {
         &self.manifest
     }
@@ -234,7 +238,13 @@ impl Instance {
 
     /// Faults the policy if work has fitted for too long, and it cannot say why that is right.
     pub fn check_for_stall(&mut self, cluster: &mut Cluster) -> Result<(), Fault> {
-        for job in self.stall.look(cluster).into_iter().map(|ask| ask.job()) {
+        let stalled = self.stall.look(cluster);
+        self.require_reasons(&stalled)
+    }
+
+    /// Faults the policy unless it can explain each of these asks, which have fitted for too long.
+    pub fn require_reasons(&mut self, stalled: &[AskId]) -> Result<(), Fault> {
+        for job in stalled.iter().map(|ask| ask.job()) {
             if self.explain(job)?.is_none() {
                 let time = units::duration(self.program.sandbox.limits.stall);
                 return Err(Fault {

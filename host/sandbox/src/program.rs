@@ -78,10 +78,6 @@ impl Sandbox {
         build().map_err(|error| LoadError::Engine(causes(&error)))
     }
 
-    pub fn limits(&self) -> Limits {
-        self.limits
-    }
-
     /// This can take seconds, so keep it off the scheduling thread.
     pub fn compile(&self, source: Source<'_>) -> Result<Program, LoadError> {
         let bytes = match source {

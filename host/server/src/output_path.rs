@@ -17,8 +17,9 @@ impl Destination {
     pub(crate) fn of(found: &StageInJob, task: u32, node: &str) -> Self {
         let Some(command) = &found.stage.command else { return Self::Kept };
         match &*command.output {
-            "" => return Self::Kept,
-            "none" => return Self::Discarded,
+            // On the node, those would be the supervisor's streams.
+            "" | "-" | "/dev/stdout" | "/dev/stderr" => return Self::Kept,
+            "none" | "/dev/null" => return Self::Discarded,
             _ => {}
         }
         let mut shared_by_tasks = found.stage.tasks > Some(1);
@@ -37,6 +38,9 @@ impl Destination {
         });
         // The pattern was checked at submission.
         let Ok(text) = text else { return Self::Kept };
+        // A device or a descriptor is not the task's own to empty or to read back.
+        shared_by_tasks |= text.starts_with("/proc/")
+            || (text.starts_with("/dev/") && !text.starts_with("/dev/shm/"));
         let folder =
             if text.starts_with('/') { Vec::new() } else { [&command.cwd[..], b"/"].concat() };
         Self::File {

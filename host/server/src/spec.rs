@@ -1,13 +1,10 @@
 //! Turns the protocol's descriptions into the core's, and checks what only the host cares about.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use heddle_core::{
     Constraint, JobId, JobSpec, Labels, NodeSpec, Owner, RequeueOn, Resources, SpecError,
-    StageSpec, limits,
+    StageSpec, limits, link_stages,
 };
 use heddle_proto as proto;
 use prost::Message;
@@ -107,27 +104,14 @@ fn check_command(stage: &proto::Stage) -> Result<(), Error> {
     output_path::check(&command.output)
 }
 
-pub(crate) fn stages(stages: &[proto::Stage]) -> Result<Vec<StageSpec>, Error> {
-    let mut positions = HashMap::new();
-    for (position, stage) in (0..).zip(stages) {
-        if stage.name.is_empty() {
-            return Err(Error::Invalid("each of several stages needs a name".into()));
-        }
-        if positions.insert(&*stage.name, position).is_some() {
-            return Err(Error::Invalid(format!("two stages are named {:?}", stage.name)));
-        }
-    }
-    let convert = |stage: &proto::Stage| {
-        let position = |name: &String| {
-            let unknown =
-                || format!("stage {:?} waits for {name:?}, which is no stage", stage.name);
-            positions.get(&**name).copied().ok_or_else(|| Error::Invalid(unknown()))
-        };
+pub fn stages(stages: &[proto::Stage]) -> Result<Vec<StageSpec>, Error> {
+    let links = link_stages(stages.iter().map(|stage| (&*stage.name, &*stage.after)))?;
+    let convert = |(stage, after): (&proto::Stage, _)| {
         let constraint = |(key, values)| Constraint { key, values };
         let proto::RequeueOn { preempt, lost, timeout } = stage.requeue_on.unwrap_or_default();
-        Ok(StageSpec {
+        StageSpec {
             name: stage.name.as_str().into(),
-            after: stage.after.iter().map(position).collect::<Result<_, _>>()?,
+            after,
             tasks: stage.tasks.unwrap_or(1),
             each: each(stage),
             constraints: labels(&stage.constraints).into_iter().map(constraint).collect(),
@@ -137,9 +121,9 @@ pub(crate) fn stages(stages: &[proto::Stage]) -> Result<Vec<StageSpec>, Error> {
             estimate: stage.estimate_ms,
             retries: stage.retries,
             requeue_on: RequeueOn { preempt, lost, timeout },
-        })
+        }
     };
-    stages.iter().map(convert).collect()
+    Ok(stages.iter().zip(links).map(convert).collect())
 }
 
 pub(crate) fn each(stage: &proto::Stage) -> Resources {
@@ -169,7 +153,7 @@ pub(crate) fn resources_to_proto(amounts: &Resources) -> proto::Resources {
     }
 }
 
-pub(crate) fn node(node: &proto::NodeSpec) -> NodeSpec {
+pub fn node(node: &proto::NodeSpec) -> NodeSpec {
     NodeSpec {
         name: node.name.as_str().into(),
         rack: node.rack.as_str().into(),

@@ -94,7 +94,7 @@ impl Supervisor<'_> {
         if ready[0] {
             match self.agent.as_mut().map(record::read_frame::<SupervisorOrder>) {
                 None => self.accept(),
-                Some(Ok(SupervisorOrder { order })) => self.obey(order),
+                Some(Ok(SupervisorOrder { order })) => self.obey(order)?,
                 Some(Err(_)) => self.agent = None,
             }
         }
@@ -113,26 +113,27 @@ impl Supervisor<'_> {
         }
     }
 
-    fn obey(&mut self, order: Option<Order>) {
+    fn obey(&mut self, order: Option<Order>) -> io::Result<()> {
         match (order, &mut self.task) {
-            (Some(Order::Launch(launch)), None) => match self.launch(&launch) {
-                Ok(task) => {
-                    self.task = Some(task);
-                    if let Some(Output::File(_)) = launch.output {
-                        self.tell_agent();
-                    }
-                }
-                Err(cause) => self.conclude(record::not_started(launch.attempt, cause)),
-            },
+            (Some(Order::Launch(launch)), None) => self.launch(&launch)?,
             (Some(Order::Stop(_)), Some(task)) => task.stop(),
             _ => {}
         }
+        Ok(())
     }
 
-    fn launch(&mut self, launch: &Launch) -> Result<Task, String> {
+    /// Nothing starts without its record. If that fails the supervisor exits, which tells the agent.
+    fn launch(&mut self, launch: &Launch) -> io::Result<()> {
         self.record = SlotRecord { attempt: launch.attempt, ..SlotRecord::default() };
-        self.save().map_err(|cause| format!("the agent cannot record the launch: {cause}"))?;
-        Task::start(launch, folder::log_path(self.root, launch.attempt))
+        self.save()?;
+        match Task::start(launch, folder::log_path(self.root, launch.attempt)) {
+            Ok(task) => self.task = Some(task),
+            Err(cause) => self.conclude(record::not_started(launch.attempt, cause)),
+        }
+        if self.task.is_some() && matches!(launch.output, Some(Output::File(_))) {
+            self.tell_agent();
+        }
+        Ok(())
     }
 
     fn conclude(&mut self, record: SlotRecord) {

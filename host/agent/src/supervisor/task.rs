@@ -12,10 +12,10 @@ use heddle_proto::{Launch, Report, launch::Output, report::Exit};
 use rustix::process::{Pid, Signal, WaitOptions, wait};
 
 use super::spawn;
-use crate::{output::Writer, processes::signal_descendants};
-
-/// KILL is sent again this often, for processes that were forked during the last sweep.
-const SWEEP: Duration = Duration::from_millis(20);
+use crate::{
+    output::Writer,
+    processes::{SWEEP, signal_descendants},
+};
 
 pub(super) struct Task {
     attempt: u64,
@@ -93,9 +93,8 @@ impl Task {
     fn terminate(&mut self) {
         if self.kill_at.is_none() {
             self.kill_at = Some(Instant::now() + self.grace);
-            signal_descendants(Signal::TERM);
             // A stopped process cannot act on TERM until it runs again.
-            signal_descendants(Signal::CONT);
+            signal_descendants(&[Signal::TERM, Signal::CONT]);
         }
     }
 
@@ -105,7 +104,7 @@ impl Task {
 
     pub(super) fn kill_if_due(&mut self) {
         if self.time_to_kill() == Some(Duration::ZERO) {
-            signal_descendants(Signal::KILL);
+            signal_descendants(&[Signal::KILL]);
             self.kill_at = Some(Instant::now() + SWEEP);
         }
     }

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fmt};
 
 use super::{Cluster, Refusal, place::allot};
 use crate::{
-    AskId, JobId, Millis, Name, NodeState, Resources,
+    AskId, JobId, Millis, Name, NodeState, Resources, StageSpec,
     pool::Order,
     resources::Room,
     shape::{Layout, Shape},
@@ -48,7 +48,7 @@ impl fmt::Display for Wait {
             Self::Jobs(jobs) => write!(f, "waits for job {} to succeed", list(jobs)),
             Self::Stages(stages) => write!(f, "waits for stage {} to succeed", list(stages)),
             Self::GangStopping => f.write_str("runs again once the rest of its gang has stopped"),
-            Self::NoNodeReady => f.write_str("no node is ready; start one with `heddle agent`"),
+            Self::NoNodeReady => f.write_str("no node is ready yet, so it waits for an agent"),
             Self::TooLarge(cause) => write!(f, "no node can hold it: {cause}"),
             Self::NoRoom { each, members: 1 } => write!(f, "waits for a node with {each} free"),
             Self::NoRoom { each, members } => {
@@ -77,6 +77,18 @@ impl Cluster {
         let stages = self.jobs.get(&job)?.stages.iter();
         let stage = stages.filter(|s| !s.closed).find(|s| !self.shapes[s.shape].holdable)?;
         Some((stage.spec.name.clone(), self.why_not_holdable(&self.shapes[stage.shape])))
+    }
+
+    /// Why the ready nodes could never hold the stage, if they could not.
+    pub fn why_too_large(&mut self, stage: &StageSpec) -> Option<String> {
+        self.review_shapes();
+        let id = self.shapes.acquire(AskId::default(), stage, &mut self.fleet);
+        let wait = (!self.shapes[id].holdable).then(|| self.why_not_holdable(&self.shapes[id]));
+        self.shapes.release(id, &mut self.fleet);
+        wait.map(|wait| match wait {
+            Wait::TooLarge(cause) => cause,
+            other => other.to_string(),
+        })
     }
 
     fn why_ask(&mut self, ask: AskId) -> Option<(Name, Wait)> {

@@ -29,13 +29,13 @@ use crate::{
 
 /// Bounds how long a flood of requests can put off a round.
 const BATCH: usize = 1_024;
-const RELOAD_PAUSE: Duration = Duration::from_millis(500);
+const RELOAD_PAUSE: Duration = Duration::from_millis(100);
 /// An attempt's id is its host's epoch followed by a count, so no counter has to be stored.
 const EPOCH_SHIFT: u32 = 30;
 
 type Input = Box<dyn FnOnce(&mut Engine) + Send>;
 /// Runs after the commit, with the cause if that failed.
-type Reply = Box<dyn FnOnce(&mut Engine, Option<&str>) + Send>;
+type Reply = Box<dyn FnOnce(Option<&str>) + Send>;
 
 pub(crate) struct Engine {
     config: Config,
@@ -47,6 +47,7 @@ pub(crate) struct Engine {
     launcher: Launcher,
     watchers: Watchers,
     replies: Vec<Reply>,
+    queries: Vec<Input>,
     /// A write in this batch failed, so the core no longer matches the store.
     failure: Option<String>,
 }
@@ -71,7 +72,9 @@ impl Handle {
             if let Err(Error::Store(cause)) = &result {
                 engine.failure.get_or_insert_with(|| cause.clone());
             }
-            engine.after_commit(reply, |_| result);
+            engine.replies.push(Box::new(move |failure| {
+                let _ = reply.send(failure.map_or(result, |cause| Err(Error::Store(cause.into()))));
+            }));
         });
         answer.await.map_err(|_| Error::Stopped)?
     }
@@ -82,7 +85,7 @@ impl Handle {
         query: impl FnOnce(&mut Engine) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
         let (reply, answer) = oneshot::channel();
-        self.send(move |engine| engine.after_commit(reply, query));
+        self.send(|engine| engine.queries.push(Box::new(|engine| _ = reply.send(query(engine)))));
         answer.await.map_err(|_| Error::Stopped)?
     }
 }
@@ -115,6 +118,7 @@ impl Engine {
             launcher: Launcher::default(),
             watchers: Watchers::default(),
             replies: Vec::new(),
+            queries: Vec::new(),
             failure: None,
         })
     }
@@ -146,17 +150,6 @@ impl Engine {
             self.run_policy();
             self.finish_batch();
         }
-    }
-
-    fn after_commit<T: Send + 'static>(
-        &mut self,
-        reply: oneshot::Sender<Result<T, Error>>,
-        answer: impl FnOnce(&mut Self) -> Result<T, Error> + Send + 'static,
-    ) {
-        self.replies.push(Box::new(move |engine, failure| {
-            let _ =
-                reply.send(failure.map_or_else(|| answer(engine), |f| Err(Error::Store(f.into()))));
-        }));
     }
 
     /// Notes the result of a write that no caller is waiting for.
@@ -193,16 +186,17 @@ impl Engine {
             self.agents.flush();
             self.watchers.flush(self.store.db());
         }
-        for reply in std::mem::take(&mut self.replies) {
-            reply(self, failure.as_deref());
-        }
+        self.replies.drain(..).for_each(|reply| reply(failure.as_deref()));
         if let Some(cause) = failure {
             tracing::error!("a commit failed, so the host is reloading what is stored: {cause}");
             while let Err(error) = self.reload() {
                 tracing::error!("cannot reload the store: {error}");
                 std::thread::sleep(RELOAD_PAUSE);
             }
+            // Whatever failed is likely to be tried again at once.
+            std::thread::sleep(RELOAD_PAUSE);
         }
+        std::mem::take(&mut self.queries).into_iter().for_each(|query| query(self));
     }
 
     /// Forgets all that is not stored. Agents and waiting clients reconnect, and repeat themselves.

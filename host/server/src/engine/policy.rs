@@ -246,7 +246,8 @@ impl Engine {
             Purpose::Recover => {}
             // A fault in the meantime may have gone back to it already.
             Purpose::RollBack if lineage.current() == choice => {}
-            Purpose::RollBack => lineage.roll_back(),
+            Purpose::RollBack if lineage.previous() == Some(choice.clone()) => lineage.roll_back(),
+            Purpose::RollBack => return Err(Error::NoEarlierPolicy),
             Purpose::Set { component } => {
                 if let Some(component) = component {
                     self.store.save_component(&swap.sha256, component)?;

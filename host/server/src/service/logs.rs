@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     sync::{Arc, Mutex},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use heddle_core::{AskId, JobId};
@@ -18,7 +18,8 @@ use crate::{
     store::read::{self, LoggedAttempt, StageInJob},
 };
 
-const AGENT_PATIENCE: Duration = Duration::from_secs(10);
+const AGENT_PATIENCE: Duration = Duration::from_secs(30);
+const QUIET_WAIT: Duration = Duration::from_secs(2);
 const AGENT_RETRY: Duration = Duration::from_millis(200);
 
 /// Output that was asked of agents, by request number, until their streams arrive.
@@ -65,6 +66,7 @@ struct Reader {
     changes: Option<watch::Receiver<()>>,
     at: LogCursor,
     last_remark: String,
+    away_since: Option<Instant>,
 }
 
 impl Services {
@@ -75,8 +77,15 @@ impl Services {
         let (to, chunks) = mpsc::channel(2);
         let (at, last_remark) = (request.resume.unwrap_or_default(), String::new());
         let services = self.clone();
-        let mut reader =
-            Reader { services, request, to: to.clone(), changes: None, at, last_remark };
+        let mut reader = Reader {
+            services,
+            request,
+            to: to.clone(),
+            changes: None,
+            at,
+            last_remark,
+            away_since: None,
+        };
         tokio::spawn(async move {
             tokio::select! {
                 result = reader.read_job() => if let Err(error) = result {
@@ -198,7 +207,11 @@ impl Reader {
             Destination::File { path, is_shared: false } => Some(path.clone().into()),
             Destination::File { path, .. } => {
                 let path = String::from_utf8_lossy(path);
-                self.remark(format!("several tasks wrote to {path}; read it there"), false).await;
+                self.remark(
+                    format!("the output is in {path}, which others may write to too"),
+                    false,
+                )
+                .await;
                 return Ok(true);
             }
             Destination::Discarded => {
@@ -215,7 +228,7 @@ impl Reader {
         }
         let is_kept = file.is_none();
         let problem = match self.fetch(attempt, file).await? {
-            None if self.request.follow && !attempt.was_lost => return Ok(false),
+            None if self.request.follow && self.keeps_waiting(attempt).await => return Ok(false),
             None => Some("it is unreachable".into()),
             Some(None)
                 if is_kept && self.at.offset == 0 && attempt.has_ended && !attempt.was_lost =>
@@ -234,6 +247,16 @@ impl Reader {
         Ok(true)
     }
 
+    /// A follower waits for an absent node while the task runs, and then for a while longer.
+    async fn keeps_waiting(&mut self, attempt: &LoggedAttempt) -> bool {
+        let away = self.away_since.get_or_insert_with(Instant::now).elapsed();
+        if away > QUIET_WAIT {
+            self.remark(format!("waiting for node {}, which is unreachable", attempt.node), false)
+                .await;
+        }
+        !attempt.has_ended || (away < AGENT_PATIENCE && !attempt.was_lost)
+    }
+
     /// Passes on what the node has. Gives the node's error if it had one, or `None` if it is away.
     async fn fetch(
         &mut self,
@@ -244,9 +267,12 @@ impl Reader {
         let (offset, follow, node) = (self.at.offset, self.request.follow, attempt.node.clone());
         let read = ReadOutput { request, attempt: attempt.id.0, offset, follow, file };
         let asked = self.services.engine.call(move |engine| Ok(engine.request_output(&node, read)));
-        if !asked.await? || tokio::time::timeout(AGENT_PATIENCE, parts.recv()).await.is_err() {
+        if !asked.await.unwrap_or(false)
+            || tokio::time::timeout(AGENT_PATIENCE, parts.recv()).await.is_err()
+        {
             return Ok(None);
         }
+        self.away_since = None;
         while let Some(part) = parts.recv().await {
             if part.is_last {
                 return Ok(Some(part.error));
