@@ -48,6 +48,7 @@ const BENCHMARKS: &[Benchmark] = &[
         measure: || placement::microseconds("fifo"),
         peers: &[],
     },
+    Benchmark { name: "placement-backfill", unit: "µs", measure: || placement::microseconds("backfill"), peers: &[] },
 ];
 
 fn peer(program: &str, (name, workload, field): (&str, &str, &str)) -> Option<f64> {

@@ -6,5 +6,6 @@ mod jobs;
 mod output;
 mod policies;
 mod restarts;
+mod simulation;
 mod site;
 mod stopping;

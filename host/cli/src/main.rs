@@ -4,10 +4,12 @@ mod build;
 mod daemon;
 mod demo;
 mod follow;
+mod history;
 mod input;
 mod job_options;
 mod policy;
 mod report;
+mod sim;
 mod submit;
 mod terminal;
 
@@ -64,6 +66,8 @@ enum Command {
     /// See, swap and build scheduling policies
     #[command(subcommand)]
     Policy(policy::PolicyCommand),
+    /// Compare policies on a workload, in virtual time
+    Sim(sim::SimCommand),
     #[command(name = heddle_agent::SUPERVISE_COMMAND, hide = true)]
     Supervise { folder: PathBuf, slot: u32 },
 }
@@ -93,6 +97,7 @@ async fn dispatch(Cli { json, command }: Cli) -> Result<ExitCode> {
         Command::Why { id } => report::why(id, json).await,
         Command::Nodes => report::nodes(json).await,
         Command::Policy(command) => command.run(json).await,
+        Command::Sim(command) => command.run(json).await,
         Command::Supervise { folder, slot } => Ok(heddle_agent::supervise(&folder, slot)?),
     }
     .map(|()| ExitCode::SUCCESS)

@@ -141,14 +141,15 @@ fn print_fault(fault: &PolicyFault) -> Result<()> {
     let heading =
         format!("{}  {policy} failed ({kind}), and {fell_back_to} took over", time(fault.at));
     print(format_args!("{}\n  {}", plain(&heading), plain(message)))?;
-    for (title, lines) in [("last output", &fault.output), ("backtrace", &fault.backtrace)] {
-        if !lines.is_empty() {
-            print(format_args!("  {title}:"))?;
-        }
-        lines
-            .iter()
-            .flat_map(|text| text.lines())
-            .try_for_each(|l| print(format_args!("    {}", plain(l))))?;
-    }
-    Ok(())
+    fault_details(&fault.output, &fault.backtrace).iter().try_for_each(print)
+}
+
+pub(crate) fn fault_details(output: &[String], backtrace: &[String]) -> Vec<String> {
+    let sections = [("last output", output), ("backtrace", backtrace)].into_iter();
+    let sections = sections.filter(|(_, texts)| !texts.is_empty()).flat_map(|(title, texts)| {
+        let lines =
+            texts.iter().flat_map(|text| text.lines()).map(|line| format!("    {}", plain(line)));
+        [format!("  {title}:")].into_iter().chain(lines)
+    });
+    sections.collect()
 }

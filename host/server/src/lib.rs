@@ -17,7 +17,7 @@ pub use config::Config;
 pub use error::Error;
 use heddle_proto::{SetPolicyRequest, folder, socket};
 use heddle_sandbox::Sandbox;
-pub use spec::{node, resources, stages};
+pub use spec::{labels, node, resources, stages};
 pub use store::OpenError;
 use tokio::{net::UnixListener, sync::oneshot};
 

@@ -130,7 +130,7 @@ pub(crate) fn each(stage: &proto::Stage) -> Resources {
     stage.resources.as_ref().map_or_else(|| Resources::cpus(1), resources)
 }
 
-pub(crate) fn labels(labels: &BTreeMap<String, String>) -> Labels {
+pub fn labels(labels: &BTreeMap<String, String>) -> Labels {
     labels.iter().map(|(key, value)| (key.as_str().into(), value.as_str().into())).collect()
 }
 

@@ -1,14 +1,12 @@
 //! Priority, then arrival. Later jobs use what the first cannot, without starving it.
 
-use std::cmp::Reverse;
-
 use heddle_policy::{
-    Backlog, Event, Instant, JobId, Manifest, Policy, Setting, Settings, Topics, cluster,
+    Basis, ByArrival, Event, Instant, JobId, Manifest, Policy, Setting, Settings, Topics,
 };
 
 struct Fifo {
     strict: bool,
-    backlog: Backlog<Reverse<i32>>,
+    backlog: ByArrival,
 }
 
 impl Policy for Fifo {
@@ -23,23 +21,18 @@ impl Policy for Fifo {
     }
 
     fn new(settings: &Settings) -> Result<Self, String> {
-        Ok(Self { strict: settings.get("strict")?, backlog: Backlog::default() })
+        Ok(Self { strict: settings.get("strict")?, backlog: ByArrival::default() })
     }
 
     fn observe(&mut self, _now: Instant, event: Event) {
-        match event {
-            Event::AskChanged(ask) => self.backlog.update(Reverse(ask.priority), &ask),
-            Event::AskRemoved(ask) => _ = self.backlog.remove(ask),
-            _ => {}
-        }
+        self.backlog.observe(event);
     }
 
     fn schedule(&mut self, _now: Instant) -> Option<Instant> {
-        let head = self.backlog.start_in_order()?;
-        if !self.strict && self.backlog.has_several_shapes() {
-            // A refusal means that there is nothing to hold, so there is nothing to protect.
-            let _ = cluster::reserve(head, true);
-            self.backlog.fill_gaps();
+        if self.strict {
+            self.backlog.start_in_order();
+        } else {
+            self.backlog.start_all(true, Basis::Limits);
         }
         None
     }

@@ -9,11 +9,33 @@ use std::{
 use rustc_hash::FxHashMap;
 
 use crate::{
-    Ask, AskId, JobId, Millis, ShapeId,
+    Ask, AskId, Event, JobId, Millis, ShapeId,
     cluster::{self, Refusal, Target},
 };
 
 const UNLIMITED: Millis = Millis::MAX;
+
+/// What a task's length is taken to be, when it would pass a reservation.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Basis {
+    /// Its time limit, so the reserved start is certain.
+    Limits,
+    /// What the policy expects, where it has said.
+    Expectations,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+struct Length {
+    limit: Millis,
+    /// Never more than the limit.
+    expected: Millis,
+}
+
+impl Length {
+    fn on(self, basis: Basis) -> Millis {
+        if basis == Basis::Limits { self.limit } else { self.expected }
+    }
+}
 
 /// Lower keys go first, and equal keys in order of arrival.
 ///
@@ -29,22 +51,29 @@ struct Entry<K> {
     job: JobId,
     shape: ShapeId,
     pending: u32,
+    length: Length,
 }
 
 /// The asks of one shape.
 struct Lane<K> {
-    /// With each one's time limit.
-    order: BTreeMap<(K, AskId), Millis>,
-    /// How many asks have each time limit, to tell at once whether any fits a gap.
-    limits: BTreeMap<Millis, u32>,
+    order: BTreeMap<(K, AskId), Length>,
+    /// How many asks have each expected length, to tell at once if none can fit a gap.
+    lengths: BTreeMap<Millis, u32>,
 }
 
 impl<K: Ord + Copy> Lane<K> {
-    /// The first ask after `from` that ends `within` the time.
-    fn next(&self, from: Bound<(K, AskId)>, within: Millis) -> Option<(K, AskId)> {
-        self.limits.first_key_value().filter(|(shortest, _)| **shortest <= within)?;
-        let mut later = self.order.range((from, Bound::Unbounded));
-        later.find(|(_, limit)| **limit <= within).map(|(place, _)| *place)
+    /// The first ask after `from` that ends `within` the time, with its length.
+    fn next(
+        &self,
+        from: Bound<(K, AskId)>,
+        within: Millis,
+        basis: Basis,
+    ) -> Option<((K, AskId), Millis)> {
+        self.lengths.first_key_value().filter(|(shortest, _)| **shortest <= within)?;
+        let later = self.order.range((from, Bound::Unbounded));
+        later
+            .map(|(place, length)| (*place, length.on(basis)))
+            .find(|(_, length)| *length <= within)
     }
 }
 
@@ -57,7 +86,15 @@ impl<K> Default for Backlog<K> {
 impl<K: Ord + Copy> Backlog<K> {
     /// Adds or moves the ask, or drops it if none of its tasks is pending.
     pub fn update(&mut self, key: K, ask: &Ask) {
-        if let Some(entry) = self.asks.get_mut(&ask.id).filter(|entry| entry.key == key)
+        self.update_expecting(key, ask, None);
+    }
+
+    /// Like [`Self::update`], with how long the policy expects each task to take.
+    pub fn update_expecting(&mut self, key: K, ask: &Ask, expected: Option<Millis>) {
+        let limit = ask.time_limit.unwrap_or(UNLIMITED);
+        let length = Length { limit, expected: expected.unwrap_or(limit).min(limit) };
+        if let Some(entry) = self.asks.get_mut(&ask.id)
+            && (entry.key, entry.length) == (key, length)
             && ask.pending > 0
         {
             entry.pending = ask.pending;
@@ -67,25 +104,24 @@ impl<K: Ord + Copy> Backlog<K> {
         if ask.pending == 0 {
             return;
         }
-        let limit = ask.time_limit.unwrap_or(UNLIMITED);
-        let empty = || Lane { order: BTreeMap::new(), limits: BTreeMap::new() };
+        let empty = || Lane { order: BTreeMap::new(), lengths: BTreeMap::new() };
         let lane = self.lanes.entry(ask.shape).or_insert_with(empty);
-        lane.order.insert((key, ask.id), limit);
-        *lane.limits.entry(limit).or_default() += 1;
+        lane.order.insert((key, ask.id), length);
+        *lane.lengths.entry(length.expected).or_default() += 1;
         self.order.insert((key, ask.id));
-        self.asks
-            .insert(ask.id, Entry { key, job: ask.job, shape: ask.shape, pending: ask.pending });
+        let Ask { job, shape, pending, .. } = *ask;
+        self.asks.insert(ask.id, Entry { key, job, shape, pending, length });
     }
 
     pub fn remove(&mut self, ask: AskId) -> Option<()> {
         let entry = self.asks.remove(&ask)?;
         self.order.remove(&(entry.key, ask));
         let lane = self.lanes.get_mut(&entry.shape)?;
-        let limit = lane.order.remove(&(entry.key, ask))?;
-        let count = lane.limits.get_mut(&limit)?;
+        lane.order.remove(&(entry.key, ask));
+        let count = lane.lengths.get_mut(&entry.length.expected)?;
         *count -= 1;
         if *count == 0 {
-            lane.limits.remove(&limit);
+            lane.lengths.remove(&entry.length.expected);
         }
         if lane.order.is_empty() {
             self.lanes.remove(&entry.shape);
@@ -99,54 +135,70 @@ impl<K: Ord + Copy> Backlog<K> {
     }
 
     /// Starts as many of the ask's tasks as fit. Succeeds if that was all of them.
-    fn start(&mut self, ask: AskId) -> Result<(), Refusal> {
-        let started = cluster::place(ask, &Target::Pack, u32::MAX, None)?.len() as u32;
-        match self.asks.get_mut(&ask) {
-            Some(entry) if started < entry.pending => {
-                entry.pending -= started;
-                // The rest found no room or only reserved room. Assume the more hopeful.
-                Err(Refusal::Reserved)
-            }
-            _ => {
-                self.remove(ask);
-                Ok(())
-            }
+    pub fn start(&mut self, ask: AskId, basis: Basis) -> Result<(), Refusal> {
+        let entry = self.asks.get_mut(&ask).ok_or(Refusal::NothingPending)?;
+        let expected = Some(entry.length.on(basis)).filter(|&length| length != UNLIMITED);
+        let started = cluster::place(ask, &Target::Pack, u32::MAX, expected)?.len() as u32;
+        if started < entry.pending {
+            entry.pending -= started;
+            // The rest found no room or only reserved room. Assume the more hopeful.
+            return Err(Refusal::Reserved);
         }
+        self.remove(ask);
+        Ok(())
     }
 
     /// Starts asks from the head of the line until one does not fit, and returns that one.
     pub fn start_in_order(&mut self) -> Option<AskId> {
         loop {
             let &(_, ask) = self.order.first()?;
-            if self.start(ask).is_err() {
+            if self.start(ask, Basis::Limits).is_err() {
                 return Some(ask);
             }
         }
     }
 
-    /// Whether any ask could fit where the head of the line does not.
-    pub fn has_several_shapes(&self) -> bool {
-        self.lanes.len() > 1
+    /// Starts asks in order, reserves room for the first that does not fit, and fills the gaps.
+    pub fn start_all(&mut self, patient: bool, basis: Basis) {
+        // With one shape, nothing can fit where the head does not.
+        if let Some(head) = self.start_in_order().filter(|_| self.lanes.len() > 1) {
+            // A refusal means that there is nothing to hold, so there is nothing to protect.
+            let _ = cluster::reserve(head, patient);
+            self.fill_gaps(basis);
+        }
     }
 
     /// Starts, in order, everything that fits and that this round's reservations allow.
-    pub fn fill_gaps(&mut self) {
+    pub fn fill_gaps(&mut self, basis: Basis) {
         let heads = cluster::openings().into_iter().filter_map(|opening| {
             let within = opening.within.unwrap_or(UNLIMITED);
-            let head = self.lanes.get(&opening.shape)?.next(Bound::Unbounded, within)?;
+            let head = self.lanes.get(&opening.shape)?.next(Bound::Unbounded, within, basis)?;
             Some(Reverse((head, opening.shape, within)))
         });
         let mut heads: BinaryHeap<_> = heads.collect();
-        while let Some(Reverse((place, shape, mut within))) = heads.pop() {
-            let limit = self.lanes.get(&shape).and_then(|lane| lane.order.get(&place).copied());
-            match self.start(place.1) {
+        while let Some(Reverse(((place, length), shape, mut within))) = heads.pop() {
+            match self.start(place.1, basis) {
                 Ok(()) => {}
                 // Only shorter work of this shape can still get past the reservation.
-                Err(Refusal::Reserved) => within = limit.unwrap_or(0).saturating_sub(1),
+                Err(Refusal::Reserved) => within = length.saturating_sub(1),
                 Err(_) => continue,
             }
-            let next = self.lanes.get(&shape).and_then(|l| l.next(Bound::Excluded(place), within));
+            let lane = self.lanes.get(&shape);
+            let next = lane.and_then(|lane| lane.next(Bound::Excluded(place), within, basis));
             heads.extend(next.map(|next| Reverse((next, shape, within))));
+        }
+    }
+}
+
+/// A backlog in order of priority, then arrival.
+pub type ByArrival = Backlog<Reverse<i32>>;
+
+impl ByArrival {
+    pub fn observe(&mut self, event: Event) {
+        match event {
+            Event::AskChanged(ask) => self.update(Reverse(ask.priority), &ask),
+            Event::AskRemoved(ask) => _ = self.remove(ask),
+            _ => {}
         }
     }
 }

@@ -17,7 +17,7 @@ pub mod bindings {
     });
 }
 
-pub use backlog::Backlog;
+pub use backlog::{Backlog, Basis, ByArrival};
 #[doc(hidden)]
 pub use bindings::heddle::scheduler::log::print;
 pub use bindings::heddle::scheduler::{cluster, types::*};

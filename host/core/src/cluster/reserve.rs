@@ -95,7 +95,7 @@ impl Cluster {
             senior: self.last_attempt,
             search_again_at: AttemptId(0),
         });
-        if !self.renew(shape, &mut plan) {
+        if !self.renew(shape, &mut plan, patient) {
             self.choose_nodes(shape, &mut plan, patient);
         }
         if plan.nodes.is_empty() && !patient {
@@ -111,9 +111,9 @@ impl Cluster {
     }
 
     /// Brings last round's plan up to date, if it still serves.
-    fn renew(&self, shape: ShapeId, plan: &mut Plan) -> bool {
+    fn renew(&self, shape: ShapeId, plan: &mut Plan, patient: bool) -> bool {
         if plan.nodes.is_empty() {
-            return self.last_attempt < plan.search_again_at;
+            return patient && self.last_attempt < plan.search_again_at;
         }
         if !plan.nodes.iter().all(|&(node, _)| self.can_hold(shape, node)) {
             return false;

@@ -152,6 +152,10 @@ impl Engine {
         }
     }
 
+    pub(crate) fn now(&self) -> heddle_core::Instant {
+        self.cluster.now()
+    }
+
     /// Notes the result of a write that no caller is waiting for.
     fn written(&mut self, result: rusqlite::Result<()>) {
         if let Err(error) = result {

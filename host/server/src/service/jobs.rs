@@ -1,9 +1,10 @@
 use heddle_core::JobId;
 use heddle_proto::{
-    CancelResponse, Empty, Explanation, JobDetail, JobEnd, JobIds, JobPage, ListRequest, LogChunk,
-    LogsRequest, NodeList, ShowRequest, SubmitRequest, SubmitResponse, UpdateRequest, WhyRequest,
-    jobs_server::Jobs,
+    CancelResponse, Empty, Explanation, HistoryPage, HistoryRequest, JobDetail, JobEnd, JobIds,
+    JobPage, ListRequest, LogChunk, LogsRequest, NodeList, ShowRequest, SubmitRequest,
+    SubmitResponse, UpdateRequest, WhyRequest, jobs_server::Jobs,
 };
+use rusqlite::Connection;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::{ReceiverStream, UnboundedReceiverStream};
 use tonic::{Request, Response, Status};
@@ -18,36 +19,39 @@ use crate::{
 const PAGE: u64 = 1_000;
 const MOST_ATTEMPTS: u32 = 100_000;
 
-type Pages = mpsc::Sender<Result<JobPage, Status>>;
-
 fn ids(request: Request<JobIds>) -> Vec<JobId> {
     request.into_inner().ids.into_iter().map(JobId).collect()
 }
 
-async fn send_pages(readers: Readers, request: ListRequest, pages: &Pages) -> Result<(), Error> {
-    if !request.ids.is_empty() {
-        let ids = request.ids.into_iter().map(JobId);
-        let jobs = readers.read(|db| ids.map(|id| read::job(db, id)).collect()).await?;
-        let _ = pages.send(Ok(JobPage { jobs })).await;
-        return Ok(());
-    }
-    let (mut before, mut left) = (u64::MAX, request.limit.unwrap_or(u64::MAX));
-    loop {
-        let page = move |db: &_| Ok(read::jobs(db, request.include_ended, before, left.min(PAGE))?);
-        let jobs = readers.read(page).await?;
-        let Some(last) = jobs.last() else { return Ok(()) };
-        (before, left) = (last.id, left - jobs.len() as u64);
-        let is_last = (jobs.len() as u64) < PAGE;
-        if pages.send(Ok(JobPage { jobs })).await.is_err() || is_last {
-            return Ok(());
+/// Streams pages of jobs, newest first, each from a snapshot of its own.
+/// `next_page` gets the id to go below, and gives a page with the lowest id on it.
+fn paged<T: Send + 'static>(
+    readers: Readers,
+    next_page: impl FnMut(&Connection, u64) -> Result<Option<(T, u64)>, Error> + Send + 'static,
+) -> Answer<ReceiverStream<Result<T, Status>>> {
+    let (pages, received) = mpsc::channel(1);
+    tokio::spawn(async move {
+        let (mut next_page, mut before) = (next_page, u64::MAX);
+        loop {
+            let page = match readers.read(move |db| Ok((next_page(db, before)?, next_page))).await {
+                Ok((Some((page, lowest)), returned)) => {
+                    (next_page, before) = (returned, lowest);
+                    page
+                }
+                Ok((None, _)) => return Ok(()),
+                Err(error) => return pages.send(Err(error.into())).await.map_err(drop),
+            };
+            pages.send(Ok(page)).await.map_err(drop)?;
         }
-    }
+    });
+    Ok(Response::new(received.into()))
 }
 
 #[tonic::async_trait]
 impl Jobs for Services {
     type WaitStream = UnboundedReceiverStream<Result<JobEnd, Status>>;
     type ListStream = ReceiverStream<Result<JobPage, Status>>;
+    type HistoryStream = ReceiverStream<Result<HistoryPage, Status>>;
     type LogsStream = ReceiverStream<Result<LogChunk, Status>>;
 
     async fn submit(&self, request: Request<SubmitRequest>) -> Answer<SubmitResponse> {
@@ -76,13 +80,28 @@ impl Jobs for Services {
     }
 
     async fn list(&self, request: Request<ListRequest>) -> Answer<Self::ListStream> {
-        let (readers, (pages, received)) = (self.readers.clone(), mpsc::channel(1));
-        tokio::spawn(async move {
-            if let Err(error) = send_pages(readers, request.into_inner(), &pages).await {
-                let _ = pages.send(Err(error.into())).await;
-            }
-        });
-        Ok(Response::new(received.into()))
+        let ListRequest { include_ended, limit, mut ids } = request.into_inner();
+        let mut left = limit.unwrap_or(u64::MAX);
+        paged(self.readers.clone(), move |db, before| {
+            let jobs: Vec<_> = if ids.is_empty() {
+                read::jobs(db, include_ended, before, left.min(PAGE))?
+            } else {
+                left = 0;
+                ids.drain(..).map(|id| read::job(db, JobId(id))).collect::<Result<_, _>>()?
+            };
+            left = left.saturating_sub(jobs.len() as u64);
+            Ok(jobs.last().map(|job| job.id).map(|lowest| (JobPage { jobs }, lowest)))
+        })
+    }
+
+    async fn history(&self, request: Request<HistoryRequest>) -> Answer<Self::HistoryStream> {
+        let now = self.engine.read(|engine| Ok(engine.now())).await?;
+        let since = now.saturating_sub(request.into_inner().span_ms);
+        paged(self.readers.clone(), move |db, before| {
+            let jobs = read::past_jobs(db, since, before, PAGE)?;
+            let lowest = jobs.last().and_then(|past| Some(past.job.as_ref()?.id));
+            Ok(lowest.map(|lowest| (HistoryPage { jobs }, lowest)))
+        })
     }
 
     async fn show(&self, request: Request<ShowRequest>) -> Answer<JobDetail> {

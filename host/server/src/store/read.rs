@@ -100,6 +100,35 @@ pub(crate) fn jobs(
     all(db, sql, [before.min(LAST_ID), limit], |row| summary(db, row))
 }
 
+/// Newest first, and none that was submitted before `since`.
+pub(crate) fn past_jobs(
+    db: &Connection,
+    since: u64,
+    before: u64,
+    limit: u64,
+) -> Result<Vec<proto::PastJob>> {
+    let past_stage = |ask: AskId, stage: proto::Stage| {
+        // SQLite takes the other columns from the row that has the maximum.
+        let sql = "SELECT ended - started, max(number) FROM attempts
+            WHERE ask = ? AND ended IS NOT NULL GROUP BY task ORDER BY task";
+        let task_ms = all(db, sql, [ask.0], |row| row.get(0))?;
+        Ok(proto::PastStage { stage: Some(proto::Stage { command: None, ..stage }), task_ms })
+    };
+    let past_job = |job: proto::Job| {
+        let (id, sql) = (JobId(job.id), "SELECT groups FROM jobs WHERE id = ?");
+        let groups = one(db, sql, [id.0], |row| json(row, "groups"))?.unwrap_or_default();
+        let stages = (0..).zip(columns::stages(db, id)?);
+        let stages =
+            stages.map(|(position, (stage, _))| past_stage(AskId::new(id, position), stage));
+        Ok(proto::PastJob { job: Some(job), groups, stages: stages.collect::<Result<_>>()? })
+    };
+    jobs(db, true, before, limit)?
+        .into_iter()
+        .take_while(|job| job.submitted >= since)
+        .map(past_job)
+        .collect()
+}
+
 fn stage_status(stage: proto::Stage, p: Progress) -> proto::StageStatus {
     let total = stage.tasks.unwrap_or(1);
     let state = match p {

@@ -1,0 +1,214 @@
+//! `heddle sim`.
+
+use std::{
+    fs::{self, File},
+    io::BufWriter,
+    path::{Path, PathBuf},
+    sync::atomic::{AtomicBool, Ordering},
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::Args;
+use heddle_core::{Resources, units};
+use heddle_proto::set_policy_request::Policy;
+use heddle_sandbox::{Instance, Sandbox, Settings, Source};
+use heddle_sim::{Machines, Outcomes, RunError, Summary, TABLE_HEADER, Workload, read};
+
+use crate::{
+    connect, daemon, follow, history, input, policy,
+    terminal::{self, plain, tell},
+};
+
+#[derive(Args)]
+pub(crate) struct SimCommand {
+    /// Standard Workload Format, `sacct --parsable2` output, or a TOML workload; may be gzipped
+    #[arg(required_unless_present = "history", conflicts_with = "history")]
+    trace: Option<PathBuf>,
+    /// Replay this cluster's own jobs from the last stretch of time, such as 7d
+    #[arg(long, value_name = "TIME", value_parser = units::parse_duration)]
+    history: Option<u64>,
+    /// A built-in or a .wasm file, with settings of its own as in backfill:mode=easy; repeat it to
+    /// compare [default: every built-in]
+    #[arg(long = "policy", value_name = "P")]
+    policies: Vec<String>,
+    /// A setting for each policy that has it
+    #[arg(long = "set", value_name = "K=V", value_parser = input::pair)]
+    settings: Vec<(String, String)>,
+    /// A TOML file of nodes, or a number of CPUs in one pool [default: what the workload says]
+    #[arg(long, value_name = "FILE|N")]
+    nodes: Option<String>,
+    /// The fields of sacct output that has no header line, as for `sacct --format`
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    columns: Option<Vec<String>>,
+    /// For what the workload leaves to chance
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    /// Write a page with plots
+    #[arg(long, value_name = "FILE.html")]
+    report: Option<PathBuf>,
+    /// Write a row for each attempt
+    #[arg(long, value_name = "FILE.csv")]
+    attempts: Option<PathBuf>,
+    /// The host configuration whose policy limits apply [default: as for `heddle host`]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+fn read_file<T>(path: &Path, read: impl FnOnce(&[u8]) -> Result<T, read::ReadError>) -> Result<T> {
+    read(&input::read_bytes(path, read::MAX_BYTES)?)
+        .map_err(|error| anyhow!("{}: {error}", path.display()))
+}
+
+fn machines(given: &str) -> Result<Machines> {
+    match given.parse::<u32>() {
+        Ok(cpus) => Ok(Machines::pool(Resources::cpus(cpus.into()))),
+        Err(_) => read_file(Path::new(given), read::machines),
+    }
+}
+
+/// `shared` settings go to the policy if it has them. Those that it took are added to `taken`.
+fn start(
+    sandbox: &Sandbox,
+    text: &str,
+    shared: &Settings,
+    taken: &mut Vec<String>,
+) -> Result<Instance> {
+    let (name, own) =
+        text.split_once(':').filter(|(_, own)| own.contains('=')).unwrap_or((text, ""));
+    let program = match policy::named(name)? {
+        Policy::BuiltIn(name) => sandbox.compile(Source::BuiltIn(&name)),
+        Policy::Component(bytes) => sandbox.compile(Source::Component(&bytes)),
+    }?;
+    let (manifest, mut settings) = (program.manifest()?, shared.clone());
+    settings.retain(|key, _| manifest.settings.iter().any(|setting| setting.name == *key));
+    taken.extend(settings.keys().cloned());
+    settings.extend(own.split_terminator(',').map(input::pair).collect::<Result<Vec<_>>>()?);
+    Ok(program.start(&settings)?)
+}
+
+impl SimCommand {
+    pub(crate) async fn run(self, json: bool) -> Result<()> {
+        self.check_outputs()?;
+        let policies = self.start_policies()?;
+        let machines = self.nodes.as_deref().map(machines).transpose()?;
+        let (source, workload) = match (&self.trace, self.history.unwrap_or_default()) {
+            (Some(path), _) => {
+                let options = read::Options { machines, columns: self.columns };
+                let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+                (name, read_file(path, |bytes| read::workload(bytes, options))?)
+            }
+            (None, span) => {
+                let name = format!("the last {}", units::duration(span));
+                (name, history::workload(&connect().await?, span, machines).await?)
+            }
+        };
+        workload.describe().iter().for_each(|line| tell(plain(line)));
+        ensure!(!workload.jobs.is_empty(), "there is no job to simulate in {source}");
+
+        let runs = run_all(&workload, policies, self.seed)?;
+        let cannot_write = |path: &Path| format!("cannot write {}", path.display());
+        if let Some(path) = &self.attempts {
+            let file = BufWriter::new(File::create(path).with_context(|| cannot_write(path))?);
+            heddle_sim::write_attempts(file, &workload, &runs)
+                .with_context(|| cannot_write(path))?;
+        }
+        if let Some(path) = &self.report {
+            let page = heddle_sim::html_report(&source, &workload, &runs)
+                .map_err(anyhow::Error::from_boxed)?;
+            fs::write(path, page).with_context(|| cannot_write(path))?;
+        }
+        let summaries: Vec<_> = runs.iter().map(|(summary, _)| summary).collect();
+        terminal::report(json, &summaries, |all| {
+            terminal::headed(TABLE_HEADER, all.iter().map(|one| one.row()))
+        })
+    }
+
+    /// Before the long part, and so that a slip of the hand overwrites no input.
+    fn check_outputs(&self) -> Result<()> {
+        let nodes = self.nodes.iter().map(PathBuf::from);
+        let inputs: Vec<_> =
+            self.trace.iter().cloned().chain(nodes).flat_map(fs::canonicalize).collect();
+        for path in self.report.iter().chain(&self.attempts) {
+            let (shown, folder) = (path.display(), std::path::absolute(path)?.with_file_name(""));
+            ensure!(folder.is_dir(), "cannot write {shown}: its folder does not exist");
+            ensure!(
+                !path.canonicalize().is_ok_and(|path| inputs.contains(&path)),
+                "{shown} is an input"
+            );
+        }
+        ensure!(
+            self.report.is_none() || self.report != self.attempts,
+            "--report and --attempts name one file"
+        );
+        Ok(())
+    }
+
+    fn start_policies(&self) -> Result<Vec<(String, Instance)>> {
+        let config = daemon::read_config(&heddle_client::home()?, self.config.clone())?;
+        let sandbox = Sandbox::new(config.policy)?;
+        let mut names = self.policies.clone();
+        if names.is_empty() {
+            names.extend(heddle_builtin::POLICIES.iter().map(|(name, _)| name.to_string()));
+        }
+        let (shared, mut taken) = (self.settings.iter().cloned().collect(), Vec::new());
+        let start = |name: String| {
+            let instance = start(&sandbox, &name, &shared, &mut taken)
+                .with_context(|| format!("policy {name}"))?;
+            Ok((name, instance))
+        };
+        let policies = names.into_iter().map(start).collect::<Result<Vec<_>>>()?;
+        if let Some(unused) = shared.keys().find(|key| !taken.contains(key)) {
+            let known =
+                terminal::joined(policies.iter().flat_map(|(_, policy)| policy.settings().keys()));
+            anyhow::bail!("no policy here has the setting {unused:?}; the settings are: {known}");
+        }
+        Ok(policies)
+    }
+}
+
+/// Each policy gets a thread. If one fails, no figures are given for any.
+fn run_all(
+    workload: &Workload,
+    policies: Vec<(String, Instance)>,
+    seed: u64,
+) -> Result<Vec<(Summary, Outcomes)>> {
+    let bar = follow::progress_bar("jobs");
+    bar.set_length((workload.jobs.len() * policies.len()) as u64);
+    let (began, has_spoken) = (std::time::Instant::now(), AtomicBool::new(false));
+    let run = |(name, instance): (String, Instance)| {
+        let (settings, mut done) = (instance.settings().clone(), 0);
+        let progress = |ended: usize| {
+            bar.inc((ended - std::mem::replace(&mut done, ended)) as u64);
+            // With no terminal to draw on, one line says that a long run is alive.
+            if bar.is_hidden()
+                && began.elapsed().as_secs() >= 10
+                && !has_spoken.swap(true, Ordering::Relaxed)
+            {
+                tell(format_args!(
+                    "{} done; about {} to go",
+                    bar.position(),
+                    indicatif::HumanDuration(bar.eta())
+                ));
+            }
+        };
+        match heddle_sim::simulate(workload, instance, seed, progress) {
+            Ok(outcomes) => Ok((Summary::new(name, settings, workload, &outcomes), outcomes)),
+            Err(error @ RunError::Invalid(..)) => Err(error.into()),
+            Err(error) => {
+                let mut lines = vec![plain(&format!("policy {name} has no result: {error}"))];
+                if let RunError::Fault { fault, .. } = &error {
+                    lines.extend(policy::fault_details(&fault.output, &fault.backtrace));
+                }
+                Err(anyhow!(lines.join("\n")))
+            }
+        }
+    };
+    std::thread::scope(|scope| {
+        let threads: Vec<_> =
+            policies.into_iter().map(|policy| scope.spawn(|| run(policy))).collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().map_err(|_| anyhow!("the simulation crashed"))?)
+            .collect()
+    })
+}

@@ -1,0 +1,15 @@
+//! Replays a workload through the same core and the same components as the live host, in virtual
+//! time. The same workload, policy and seed always give the same result.
+
+mod metrics;
+mod page;
+mod plot;
+pub mod read;
+mod run;
+mod timing;
+mod workload;
+
+pub use metrics::{Summary, TABLE_HEADER, write_attempts};
+pub use page::html_report;
+pub use run::{AttemptRecord, JobRecord, Outcomes, RunError, simulate};
+pub use workload::{Job, Machines, Model, Node, Outage, Skipped, Work, Workload};

@@ -1,0 +1,76 @@
+//! Jobs as batch systems log them: a fixed amount of the machine for a known time.
+
+use std::sync::Arc;
+
+use heddle_core::{Instant, JobSpec, Millis, Name, Owner, Resources, StageSpec, WHOLE_GPU};
+use rustc_hash::FxHashMap;
+
+use super::{ReadError, at_line};
+use crate::{Job, Machines, Work, Workload};
+
+pub(super) struct Rigid {
+    pub(super) line: usize,
+    pub(super) name: Name,
+    pub(super) owner: Arc<Owner>,
+    pub(super) queue: Name,
+    pub(super) submit: Instant,
+    pub(super) run: Millis,
+    pub(super) limit: Option<Millis>,
+    /// For the whole job.
+    pub(super) total: Resources,
+    /// With none, each CPU may be anywhere.
+    pub(super) nodes: Option<u64>,
+}
+
+/// Shares one record among all the jobs of a user.
+#[derive(Default)]
+pub(super) struct Owners<'a>(FxHashMap<(&'a str, &'a str), Arc<Owner>>);
+
+impl<'a> Owners<'a> {
+    pub(super) fn get(&mut self, user: &'a str, group: &'a str) -> Arc<Owner> {
+        let groups = || Vec::from_iter((!group.is_empty()).then(|| group.into()));
+        self.0
+            .entry((user, group))
+            .or_insert_with(|| Owner { user: user.into(), groups: groups() }.into())
+            .clone()
+    }
+}
+
+/// On one node a job is a single task. On several it is a gang, split evenly.
+pub(super) fn add_jobs(workload: &mut Workload, rows: Vec<Rigid>) -> Result<(), ReadError> {
+    let Machines { nodes, .. } = &workload.machines;
+    // What the nodes are not said to have at all is not being modelled.
+    let has_memory = nodes.iter().any(|node| node.spec.capacity.memory_mib > 0);
+    let stage_name = Name::from("main");
+    for row in rows {
+        let Resources { cpu_millis, memory_mib, gpu_millis, .. } = row.total;
+        let parts =
+            if nodes.len() == 1 { 1 } else { row.nodes.unwrap_or(cpu_millis / 1_000).max(1) };
+        let each = Resources {
+            cpu_millis: cpu_millis / parts,
+            memory_mib: if has_memory { memory_mib / parts } else { 0 },
+            gpu_millis: (gpu_millis / WHOLE_GPU).div_ceil(parts) * WHOLE_GPU,
+            ..Resources::default()
+        };
+        let stage = StageSpec {
+            name: stage_name.clone(),
+            tasks: u32::try_from(parts).unwrap_or(u32::MAX),
+            each,
+            gang: parts > 1,
+            tasks_per_node: (parts > 1 && row.nodes.is_some()).then_some(1),
+            time_limit: row.limit,
+            ..StageSpec::default()
+        };
+        let spec = JobSpec {
+            owner: row.owner,
+            queue: row.queue,
+            stages: vec![stage],
+            ..JobSpec::default()
+        };
+        spec.check().map_err(|cause| at_line(row.line)(cause.to_string()))?;
+        // Logs count the time that a job took to die after its limit.
+        let work = vec![Work::Fixed(row.run.min(row.limit.unwrap_or(Millis::MAX)))];
+        workload.jobs.push(Job { name: row.name, line: row.line, submit: row.submit, spec, work });
+    }
+    Ok(())
+}

@@ -1,0 +1,308 @@
+//! The event loop. At each instant it applies every end and arrival, and then runs one round.
+
+use std::{cmp::Reverse, collections::BinaryHeap};
+
+use heddle_core::{
+    AskId, AttemptId, Cancellation, Cluster, Effect, Exit, Instant, JobId, Millis, NodeId, Outcome,
+    Report, SpecError, Task, Verdict, units,
+};
+use heddle_sandbox::{Fault, Instance};
+
+use crate::{Workload, timing::Timing};
+
+/// A policy may hold work for this long with nothing running and nothing still to arrive.
+const LONGEST_HOLD: Millis = 60 * units::DAY;
+const MOST_IDLE_ROUNDS: u64 = 1_000_000;
+/// Looking for unexplained work costs more than a round, so long runs look at a sample of pauses.
+const PAUSES_ALL_CHECKED: u64 = 5_000;
+const THEN_ONE_PAUSE_IN: u64 = 32;
+
+#[derive(Debug, thiserror::Error)]
+pub enum RunError {
+    #[error("{0}: {1}")]
+    Invalid(String, SpecError),
+    #[error("it failed {} into the simulation: {fault}", units::duration(*.after))]
+    Fault { after: Millis, fault: Fault },
+    #[error("it left {jobs} of the jobs waiting for good on an idle cluster: {reason}")]
+    Stuck { jobs: usize, reason: String },
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct JobRecord {
+    /// When it was submitted, or when the last job that it waited for ended.
+    pub ready: Instant,
+    pub started: Option<Instant>,
+    pub ended: Instant,
+    pub succeeded: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct AttemptRecord {
+    pub ask: AskId,
+    pub task: Task,
+    pub node: NodeId,
+    pub started: Instant,
+    pub ended: Instant,
+    pub outcome: Outcome,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Outcomes {
+    pub seed: u64,
+    /// In the workload's order.
+    pub jobs: Vec<JobRecord>,
+    /// In the order that they started.
+    pub attempts: Vec<AttemptRecord>,
+}
+
+/// Of events at one instant, ends come first, so a node's failure spares what finishes then.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Event {
+    End(AttemptId),
+    Repair(usize),
+    /// A random failure has a number, from which the node's next is drawn.
+    Failure {
+        node: usize,
+        lasts: Millis,
+        number: Option<u64>,
+    },
+}
+
+struct Simulation<'a> {
+    workload: &'a Workload,
+    timing: Timing<'a>,
+    cluster: Box<Cluster>,
+    policy: Instance,
+    agenda: BinaryHeap<Reverse<(Instant, Event)>>,
+    /// How many outages each node is in, since they can overlap.
+    outages: Vec<u32>,
+    outcomes: Outcomes,
+    pauses: u64,
+}
+
+/// `progress` is told now and then how many jobs have ended.
+pub fn simulate(
+    workload: &Workload,
+    policy: Instance,
+    seed: u64,
+    progress: impl FnMut(usize),
+) -> Result<Outcomes, RunError> {
+    let mut simulation = Simulation {
+        workload,
+        timing: Timing { workload, seed },
+        cluster: Box::default(),
+        policy,
+        agenda: BinaryHeap::new(),
+        outages: vec![0; workload.machines.nodes.len()],
+        outcomes: Outcomes {
+            seed,
+            jobs: Vec::with_capacity(workload.jobs.len()),
+            attempts: Vec::new(),
+        },
+        pauses: 0,
+    };
+    simulation.set_up()?;
+    simulation.run(progress)?;
+    Ok(simulation.outcomes)
+}
+
+impl Simulation<'_> {
+    fn set_up(&mut self) -> Result<(), RunError> {
+        let (origin, machines) = (self.workload.origin, &self.workload.machines);
+        self.cluster.advance(origin);
+        for (position, node) in machines.nodes.iter().enumerate() {
+            let invalid = |cause| RunError::Invalid(format!("node {}", node.spec.name), cause);
+            let id = self.cluster.describe_node(node.spec.clone()).map_err(invalid)?;
+            self.cluster.node_ready(id);
+            self.plan_failure(position, 0, origin);
+        }
+        for outage in &machines.outages {
+            let failure = Event::Failure { node: outage.node, lasts: outage.lasts, number: None };
+            self.agenda.push(Reverse((origin + outage.at, failure)));
+        }
+        Ok(())
+    }
+
+    fn plan_failure(&mut self, node: usize, number: u64, from: Instant) {
+        if let Some((after, lasts)) = self.timing.failure(node, number) {
+            self.agenda.push(Reverse((
+                from + after,
+                Event::Failure { node, lasts, number: Some(number) },
+            )));
+        }
+    }
+
+    fn next_arrival(&self) -> Option<Instant> {
+        self.workload.jobs.get(self.outcomes.jobs.len()).map(|job| job.submit)
+    }
+
+    fn run(&mut self, mut progress: impl FnMut(usize)) -> Result<(), RunError> {
+        let (mut rounds, mut last_busy) = (0_u64, (self.workload.origin, 0));
+        while self.next_arrival().is_some() || self.cluster.job_count() > 0 {
+            let next_event = self.agenda.peek().map(|Reverse((at, _))| *at);
+            let wake_at = self.policy.wake_at().filter(|_| self.cluster.job_count() > 0);
+            let times = [self.next_arrival(), next_event, self.cluster.next_timer(), wake_at];
+            let next = times.into_iter().flatten().min();
+            if self.next_arrival().is_some() || self.cluster.attempt_count() > 0 {
+                last_busy = (next.unwrap_or(0), rounds);
+            }
+            let is_hopeful = |&at: &Instant| {
+                at <= last_busy.0 + LONGEST_HOLD && rounds <= last_busy.1 + MOST_IDLE_ROUNDS
+            };
+            let Some(next) = next.filter(is_hopeful) else { return Err(self.stuck()) };
+            self.check_pause(next).map_err(|fault| self.failure(fault))?;
+            self.step(next)?;
+            rounds += 1;
+            if rounds % 1_024 == 0 {
+                progress(self.outcomes.jobs.len() - self.cluster.job_count());
+            }
+        }
+        Ok(())
+    }
+
+    fn step(&mut self, now: Instant) -> Result<(), RunError> {
+        self.cluster.advance(now);
+        while let Some(&Reverse((_, event))) = self.agenda.peek().filter(|next| next.0.0 <= now) {
+            self.agenda.pop();
+            self.happen(event);
+        }
+        self.record_effects();
+        while self.next_arrival().is_some_and(|at| at <= now) {
+            self.submit()?;
+        }
+        if self.cluster.needs_round() || self.policy.wake_at().is_some_and(|at| at <= now) {
+            self.tell_policy();
+            self.policy.schedule(&mut self.cluster).map_err(|fault| self.failure(fault))?;
+            self.record_effects();
+        }
+        Ok(())
+    }
+
+    fn tell_policy(&mut self) {
+        let events = self.cluster.take_events();
+        self.policy.tell(&self.cluster, &events);
+    }
+
+    fn happen(&mut self, event: Event) {
+        match event {
+            Event::End(attempt) => self.cluster.attempt_ended(attempt, Report::new(Exit::Code(0))),
+            Event::Repair(node) => {
+                self.outages[node] -= 1;
+                if self.outages[node] == 0 {
+                    self.cluster.node_ready(NodeId(node as u32));
+                }
+            }
+            Event::Failure { node, lasts, number } => {
+                let repaired = self.cluster.now() + lasts;
+                self.outages[node] += 1;
+                self.cluster.lose_node(NodeId(node as u32), "its node failed");
+                self.agenda.push(Reverse((repaired, Event::Repair(node))));
+                number.into_iter().for_each(|number| self.plan_failure(node, number + 1, repaired));
+            }
+        }
+    }
+
+    fn submit(&mut self) -> Result<(), RunError> {
+        let job = &self.workload.jobs[self.outcomes.jobs.len()];
+        let mut spec = job.spec.clone();
+        let has_failed = |id: &&JobId| !self.cluster.has_job(**id) && !self.record(**id).succeeded;
+        let failed_parent = job.spec.after.iter().find(has_failed);
+        spec.after.retain(|parent| self.cluster.has_job(*parent));
+        let invalid = |cause| RunError::Invalid(format!("job {}", job.name), cause);
+        let id = self.cluster.submit(spec).map_err(invalid)?;
+        self.outcomes.jobs.push(JobRecord::default());
+        if let Some(&parent) = failed_parent {
+            let _ = self.cluster.cancel(id, Cancellation::ParentFailed(parent));
+            self.record_effects();
+        }
+        Ok(())
+    }
+
+    fn record(&self, job: JobId) -> &JobRecord {
+        &self.outcomes.jobs[job.0 as usize - 1]
+    }
+
+    /// Plays the agents' part. A task that is told to stop does so at once, which has more effects.
+    fn record_effects(&mut self) {
+        let mut effects = self.cluster.take_effects();
+        while !effects.is_empty() {
+            effects.into_iter().for_each(|effect| self.record_effect(effect));
+            effects = self.cluster.take_effects();
+        }
+    }
+
+    fn record_effect(&mut self, effect: Effect) {
+        let now = self.cluster.now();
+        match effect {
+            Effect::Started(attempt) => {
+                let heddle_core::Attempt { id, ask, task, node, .. } = attempt;
+                self.agenda.push(Reverse((now + self.timing.attempt(&attempt), Event::End(id))));
+                self.outcomes.jobs[ask.job().0 as usize - 1].started.get_or_insert(now);
+                let record = AttemptRecord {
+                    ask,
+                    task,
+                    node,
+                    started: now,
+                    ended: now,
+                    outcome: Outcome::Lost,
+                };
+                self.outcomes.attempts.push(record);
+            }
+            Effect::Stopping(attempt) => {
+                let report = Report { stopped: true, ..Report::new(Exit::Signal(15)) };
+                self.cluster.attempt_ended(attempt.id, report);
+            }
+            Effect::Ended { attempt, ending, at } => {
+                // Attempt ids count starts from 1.
+                let record = &mut self.outcomes.attempts[attempt.id.0 as usize - 1];
+                (record.ended, record.outcome) = (at, ending.outcome);
+            }
+            Effect::JobEnded { job: id, verdict } => self.job_ended(id, verdict.as_ref()),
+            _ => {}
+        }
+    }
+
+    fn job_ended(&mut self, id: JobId, verdict: Option<&Verdict>) {
+        let job = self.workload.job(id);
+        let parents = job.spec.after.iter().map(|parent| self.record(*parent).ended);
+        let ready = parents.fold(job.submit, Instant::max);
+        let record = &mut self.outcomes.jobs[id.0 as usize - 1];
+        *record =
+            JobRecord { ready, ended: self.cluster.now(), succeeded: verdict.is_none(), ..*record };
+    }
+
+    /// Nothing changes until `next`. If that is long, the live host would want reasons by then.
+    fn check_pause(&mut self, next: Instant) -> Result<(), Fault> {
+        let is_long = next.saturating_sub(self.cluster.now()) >= self.policy.limits().stall;
+        if !is_long || !self.cluster.has_waiting_work() {
+            return Ok(());
+        }
+        self.pauses += 1;
+        if self.pauses > PAUSES_ALL_CHECKED && !self.pauses.is_multiple_of(THEN_ONE_PAUSE_IN) {
+            return Ok(());
+        }
+        self.tell_policy();
+        self.policy.require_reasons(&self.cluster.startable_asks())
+    }
+
+    fn failure(&self, fault: Fault) -> RunError {
+        RunError::Fault { after: self.cluster.now() - self.workload.origin, fault }
+    }
+
+    fn stuck(&mut self) -> RunError {
+        self.tell_policy();
+        let asks = self.cluster.startable_asks();
+        let reason = self.policy.require_reasons(&asks).and_then(|()| match asks.first() {
+            Some(ask) => self.policy.explain(ask.job()),
+            None => Ok(None),
+        });
+        let nodes_down = || "the nodes that they need stayed down".into();
+        match reason {
+            Ok(reason) => RunError::Stuck {
+                jobs: self.cluster.job_count(),
+                reason: reason.unwrap_or_else(nodes_down),
+            },
+            Err(fault) => self.failure(fault),
+        }
+    }
+}

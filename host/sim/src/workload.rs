@@ -1,0 +1,168 @@
+//! What is simulated, whichever format it came from.
+
+use std::collections::BTreeMap;
+
+use heddle_core::{Cluster, Instant, JobId, JobSpec, Millis, Name, NodeSpec, Resources};
+use serde::Serialize;
+
+/// How long a stage's tasks take on a node of speed 1. Policies never see it.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Work {
+    Fixed(Millis),
+    /// Drawn uniformly for each task.
+    Between(Millis, Millis),
+    Each(Vec<Millis>),
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Job {
+    /// What the source calls it.
+    pub name: Name,
+    /// Where the source has it, for messages.
+    pub line: usize,
+    pub submit: Instant,
+    /// A job's id is its position in the list of jobs, counted from 1.
+    pub spec: JobSpec,
+    /// For each stage.
+    pub work: Vec<Work>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Node {
+    pub spec: NodeSpec,
+    /// A node of speed 2 runs tasks in half the time.
+    pub speed: f64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Outage {
+    /// A position in the list of nodes.
+    pub node: usize,
+    /// From the start of the simulation.
+    pub at: Millis,
+    pub lasts: Millis,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Machines {
+    pub nodes: Vec<Node>,
+    pub outages: Vec<Outage>,
+}
+
+impl Machines {
+    /// One node that stands for a whole machine whose layout is not known.
+    pub fn pool(capacity: Resources) -> Self {
+        let spec = NodeSpec { name: "pool".into(), capacity, ..NodeSpec::default() };
+        Self { nodes: vec![Node { spec, speed: 1.0 }], outages: Vec::new() }
+    }
+}
+
+/// What goes wrong at random.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Model {
+    /// Added to each attempt after a task's first.
+    pub restart_cost: Millis,
+    /// The chance that an attempt is slow, and by what factor.
+    pub stragglers: Option<(f64, f64)>,
+    /// The mean time between one node's failures, and how long each lasts.
+    pub failures: Option<(Millis, Millis)>,
+}
+
+/// Rows that were left out, by reason.
+#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+pub struct Skipped(pub BTreeMap<&'static str, SkippedRows>);
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct SkippedRows {
+    pub rows: usize,
+    pub first: String,
+}
+
+impl Skipped {
+    pub fn add(&mut self, reason: &'static str, place: impl FnOnce() -> String) {
+        self.0.entry(reason).or_insert_with(|| SkippedRows { rows: 0, first: place() }).rows += 1;
+    }
+
+    pub(crate) fn add_line(&mut self, reason: &'static str, line: usize) {
+        self.add(reason, || format!("line {line}"));
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Workload {
+    /// When the simulation starts.
+    pub origin: Instant,
+    pub machines: Machines,
+    pub jobs: Vec<Job>,
+    pub model: Model,
+    pub skipped: Skipped,
+    /// What was assumed in reading it.
+    pub notes: Vec<String>,
+}
+
+impl Workload {
+    /// Sorts the jobs by time, keeping the order of ties, and leaves out those that can never run.
+    /// A job must not be submitted before the jobs that it waits for.
+    pub fn prepared(mut self) -> Self {
+        let mut cluster = Cluster::default();
+        for node in &self.machines.nodes {
+            // An invalid node is reported when the simulation starts.
+            let _ = cluster.describe_node(node.spec.clone()).map(|id| cluster.node_ready(id));
+        }
+        let mut order: Vec<_> = (0..self.jobs.len()).collect();
+        order.sort_by_key(|&position| self.jobs[position].submit);
+        let mut new_ids = vec![None; self.jobs.len()];
+        let mut jobs: Vec<_> = std::mem::take(&mut self.jobs).into_iter().map(Some).collect();
+        self.jobs.reserve_exact(jobs.len());
+        for position in order {
+            let Some(mut job) = jobs[position].take() else { continue };
+            let place = match job.line {
+                0 => |job: &Job| format!("job {}", job.name),
+                _ => |job: &Job| format!("line {}", job.line),
+            };
+            let new_id = |parent: &JobId| *new_ids.get((parent.0 as usize).checked_sub(1)?)?;
+            let Some(after) = job.spec.after.iter().map(new_id).collect() else {
+                self.skipped.add("it waits for a job that was skipped", || place(&job));
+                continue;
+            };
+            if let Some(cause) =
+                job.spec.stages.iter().find_map(|stage| cluster.why_too_large(stage))
+            {
+                self.skipped.add("it is too large", || format!("{}: {cause}", place(&job)));
+                continue;
+            }
+            job.spec.after = after;
+            self.jobs.push(job);
+            new_ids[position] = Some(JobId(self.jobs.len() as u64));
+        }
+        self
+    }
+
+    pub(crate) fn job(&self, id: JobId) -> &Job {
+        &self.jobs[id.0 as usize - 1]
+    }
+
+    /// One line about the size of the workload, then its notes and its skipped rows.
+    pub fn describe(&self) -> Vec<String> {
+        let mut total = Resources::default();
+        for node in &self.machines.nodes {
+            total.cpu_millis += node.spec.capacity.cpu_millis;
+            total.gpu_millis += node.spec.capacity.gpu_millis;
+        }
+        let count = |n: usize, noun| heddle_core::units::counted(n as u64 * 1_000, noun);
+        let (jobs, nodes) =
+            (count(self.jobs.len(), "job"), count(self.machines.nodes.len(), "node"));
+        let skipped = self.skipped.0.iter().map(|(reason, skipped)| {
+            format!(
+                "skipped {}, since {reason} (first: {})",
+                count(skipped.rows, "row"),
+                skipped.first
+            )
+        });
+        [format!("{jobs} on {nodes} with {total}")]
+            .into_iter()
+            .chain(self.notes.clone())
+            .chain(skipped)
+            .collect()
+    }
+}

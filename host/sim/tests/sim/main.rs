@@ -1,0 +1,8 @@
+//! The readers, and simulations through the real components.
+#![allow(clippy::unwrap_used, clippy::panic, reason = "test helpers")]
+
+mod backfill;
+mod model;
+mod reading;
+mod rig;
+mod textbook;
