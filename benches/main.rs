@@ -48,7 +48,12 @@ const BENCHMARKS: &[Benchmark] = &[
         measure: || placement::microseconds("fifo"),
         peers: &[],
     },
-    Benchmark { name: "placement-backfill", unit: "µs", measure: || placement::microseconds("backfill"), peers: &[] },
+    Benchmark {
+        name: "placement-backfill",
+        unit: "µs",
+        measure: || placement::microseconds("backfill"),
+        peers: &[],
+    },
 ];
 
 fn peer(program: &str, (name, workload, field): (&str, &str, &str)) -> Option<f64> {

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use anyhow::{Context, Result};
 use heddle_client::{Client, Error};
 use heddle_core::{JobId, JobSpec, Millis, Owner};
-use heddle_proto::{Empty, HistoryRequest, NodeSpec, PastJob, PastStage};
+use heddle_proto::{Empty, HistoryRequest, JobState, NodeSpec, PastJob, PastStage};
 use heddle_sim::{Job, Machines, Node, Work, Workload};
 
 pub(crate) async fn workload(
@@ -23,7 +23,7 @@ pub(crate) async fn workload(
         None => known_machines(client).await?,
     };
     let mut workload = Workload { machines, ..Workload::default() };
-    let mut new_ids = HashMap::new();
+    let (mut new_ids, mut unsuccessful) = (HashMap::new(), 0);
     for PastJob { job, groups, stages } in past.into_iter().rev() {
         let job = job.context("the host sent an empty record")?;
         let stages = that_ran(stages);
@@ -32,6 +32,7 @@ pub(crate) async fn workload(
             workload.skipped.add(reason, || format!("job {}", job.id));
             continue;
         }
+        unsuccessful += usize::from(job.state() != JobState::Succeeded);
         let (stages, work): (Vec<_>, _) = stages.into_iter().unzip();
         let spec = JobSpec {
             owner: Owner {
@@ -55,6 +56,10 @@ pub(crate) async fn workload(
             work,
         });
         new_ids.insert(job.id, JobId(workload.jobs.len() as u64));
+    }
+    if unsuccessful > 0 {
+        let how = "each replays as a success, with just the tasks that ran";
+        workload.notes.push(format!("{unsuccessful} of the jobs failed or were cancelled; {how}"));
     }
     workload.origin = workload.jobs.first().map_or(0, |job| job.submit);
     Ok(workload.prepared())

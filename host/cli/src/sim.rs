@@ -61,9 +61,15 @@ fn read_file<T>(path: &Path, read: impl FnOnce(&[u8]) -> Result<T, read::ReadErr
 
 fn machines(given: &str) -> Result<Machines> {
     match given.parse::<u32>() {
+        Ok(0) => Err(anyhow!("--nodes needs at least one CPU")),
         Ok(cpus) => Ok(Machines::pool(Resources::cpus(cpus.into()))),
         Err(_) => read_file(Path::new(given), read::machines),
     }
+}
+
+/// A policy's name or file, and its own settings.
+fn split_policy(text: &str) -> (&str, &str) {
+    text.split_once(':').filter(|(_, own)| own.contains('=')).unwrap_or((text, ""))
 }
 
 /// `shared` settings go to the policy if it has them. Those that it took are added to `taken`.
@@ -73,8 +79,7 @@ fn start(
     shared: &Settings,
     taken: &mut Vec<String>,
 ) -> Result<Instance> {
-    let (name, own) =
-        text.split_once(':').filter(|(_, own)| own.contains('=')).unwrap_or((text, ""));
+    let (name, own) = split_policy(text);
     let program = match policy::named(name)? {
         Policy::BuiltIn(name) => sandbox.compile(Source::BuiltIn(&name)),
         Policy::Component(bytes) => sandbox.compile(Source::Component(&bytes)),
@@ -106,6 +111,15 @@ impl SimCommand {
         ensure!(!workload.jobs.is_empty(), "there is no job to simulate in {source}");
 
         let runs = run_all(&workload, policies, self.seed)?;
+        for (summary, _) in &runs {
+            let Summary { policy, settings, illegal_actions, .. } = summary;
+            if !self.settings.is_empty() {
+                tell(plain(&format!("{policy} ran with {}", terminal::pairs(settings))));
+            }
+            if *illegal_actions > 0 {
+                tell(plain(&format!("warning: {policy} tried {illegal_actions} illegal actions")));
+            }
+        }
         let cannot_write = |path: &Path| format!("cannot write {}", path.display());
         if let Some(path) = &self.attempts {
             let file = BufWriter::new(File::create(path).with_context(|| cannot_write(path))?);
@@ -125,21 +139,23 @@ impl SimCommand {
 
     /// Before the long part, and so that a slip of the hand overwrites no input.
     fn check_outputs(&self) -> Result<()> {
-        let nodes = self.nodes.iter().map(PathBuf::from);
-        let inputs: Vec<_> =
-            self.trace.iter().cloned().chain(nodes).flat_map(fs::canonicalize).collect();
+        let named =
+            self.policies.iter().map(|policy| split_policy(policy).0).chain(self.nodes.as_deref());
+        let inputs =
+            named.map(Path::new).chain(self.trace.as_deref()).chain(self.config.as_deref());
+        let mut taken: Vec<_> = inputs.flat_map(fs::canonicalize).collect();
         for path in self.report.iter().chain(&self.attempts) {
-            let (shown, folder) = (path.display(), std::path::absolute(path)?.with_file_name(""));
-            ensure!(folder.is_dir(), "cannot write {shown}: its folder does not exist");
+            let folder = std::path::absolute(path)?.with_file_name("").canonicalize();
+            let folder = folder.with_context(|| format!("cannot write {}", path.display()))?;
+            let real =
+                path.canonicalize().unwrap_or(folder.join(path.file_name().unwrap_or_default()));
             ensure!(
-                !path.canonicalize().is_ok_and(|path| inputs.contains(&path)),
-                "{shown} is an input"
+                !taken.contains(&real),
+                "{} is an input, or is given for both outputs",
+                path.display()
             );
+            taken.push(real);
         }
-        ensure!(
-            self.report.is_none() || self.report != self.attempts,
-            "--report and --attempts name one file"
-        );
         Ok(())
     }
 

@@ -54,6 +54,7 @@ impl Fleet {
             id,
             state: NodeState::Lost,
             free: Room::empty_node(&spec.capacity),
+            rank: Rank::default(),
             spec,
             attempts: Default::default(),
             hold: None,
@@ -65,11 +66,10 @@ impl Fleet {
 
     pub(crate) fn set_state(&mut self, id: NodeId, state: NodeState) {
         let node = &mut self.nodes[id.0 as usize];
-        let rank = Rank::of(node);
         for pool in std::mem::take(&mut node.pools) {
-            self.pools[pool.0].ranks.remove(&rank);
+            self.pools[pool.0].ranks.remove(&node.rank);
         }
-        node.state = state;
+        (node.state, node.rank) = (state, Rank::of(node));
         if state == NodeState::Ready {
             for (index, pool) in self.pools.iter_mut().enumerate().filter(|(_, p)| p.users > 0) {
                 enrol(node, PoolId(index), pool);
@@ -80,9 +80,9 @@ impl Fleet {
 
     pub(crate) fn change_room(&mut self, id: NodeId, change: impl FnOnce(&mut Room)) {
         let node = &mut self.nodes[id.0 as usize];
-        let before = Rank::of(node);
         change(&mut node.free);
-        let after = Rank::of(node);
+        let (before, after) = (node.rank, Rank::of(node));
+        node.rank = after;
         for pool in &node.pools {
             let ranks = &mut self.pools[pool.0].ranks;
             ranks.remove(&before);
@@ -142,7 +142,7 @@ impl Fleet {
 
 fn enrol(node: &mut Node, id: PoolId, pool: &mut Pool) {
     if pool.admits(node) {
-        pool.ranks.insert(Rank::of(node));
+        pool.ranks.insert(node.rank);
         node.pools.push(id);
     }
 }

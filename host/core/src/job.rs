@@ -99,6 +99,8 @@ pub(crate) struct Stage {
     pub(crate) dependents: Vec<u32>,
     /// How many stages in `spec.after` have not succeeded.
     pub(crate) waits_for: u32,
+    /// The last attempt that started before its next task was first reserved for.
+    pub(crate) senior: Option<AttemptId>,
     /// Its end has been dealt with.
     pub(crate) closed: bool,
     /// It is in its shape's list of waiting asks.

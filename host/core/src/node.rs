@@ -1,13 +1,13 @@
 //! A machine that runs tasks.
 
-use std::{borrow::Cow, collections::BTreeSet, sync::Arc};
+use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
 
 use smallvec::SmallVec;
 
 use crate::{
-    AskId, AttemptId, Constraint, Instant, Labels, Name, NodeId, Resources, SpecError, WHOLE_GPU,
-    limits,
-    pool::PoolId,
+    AskId, AttemptId, Constraint, Devices, Instant, Labels, Name, NodeId, Resources, SpecError,
+    WHOLE_GPU, limits,
+    pool::{PoolId, Rank},
     resources::Room,
     spec::{check_pairs, check_resources},
 };
@@ -66,13 +66,27 @@ impl Hold {
     }
 }
 
+/// What an attempt holds. It is kept with the node, so that planning needs no look-ups.
+pub(crate) struct Booking {
+    pub(crate) each: Resources,
+    pub(crate) gpus: Devices,
+}
+
+impl Booking {
+    pub(crate) fn give_to(&self, room: &mut Room) {
+        room.give(&self.each, &self.gpus);
+    }
+}
+
 pub struct Node {
     pub(crate) id: NodeId,
     pub(crate) spec: Arc<NodeSpec>,
     pub(crate) state: NodeState,
     pub(crate) free: Room,
+    /// Its place in its pools, while it is in any.
+    pub(crate) rank: Rank,
     /// Sorted by when their time limits run out, with the unlimited ones last.
-    pub(crate) attempts: BTreeSet<(Instant, AttemptId)>,
+    pub(crate) attempts: BTreeMap<(Instant, AttemptId), Booking>,
     pub(crate) hold: Option<Box<Hold>>,
     pub(crate) pools: SmallVec<[PoolId; 4]>,
     /// It came back too small for its running tasks, the one lawful way to be overdrawn.
@@ -102,7 +116,7 @@ impl Node {
     }
 
     pub fn attempts(&self) -> impl ExactSizeIterator<Item = AttemptId> {
-        self.attempts.iter().map(|&(_, attempt)| attempt)
+        self.attempts.keys().map(|&(_, attempt)| attempt)
     }
 
     /// The room that `ask` may use for work that `ends` then, given any reservation here.

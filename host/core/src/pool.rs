@@ -11,10 +11,12 @@ pub(crate) struct PoolId(pub(crate) usize);
 pub(crate) enum Order {
     FullestFirst,
     EmptiestFirst,
+    /// For asking only whether there is room.
+    Any,
 }
 
 /// GPUs come first, so that packing keeps work that needs none away from free GPUs.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Rank {
     gpu: i64,
     cpu: i64,
@@ -27,6 +29,13 @@ impl Rank {
         let free = &node.free;
         let memory = free.memory_mib.max(0);
         Self { gpu: free.gpu_millis(), cpu: free.cpu_millis, memory, node: node.id }
+    }
+
+    /// A quick test that rules out most nodes that have no room.
+    pub(crate) fn covers(&self, need: &Resources) -> bool {
+        self.cpu >= need.cpu_millis as i64
+            && self.memory >= need.memory_mib as i64
+            && self.gpu >= need.gpu_millis as i64
     }
 
     fn lowest(gpu: i64, cpu: i64, memory: i64) -> Self {
@@ -62,7 +71,7 @@ impl Pool {
             loop {
                 let at = match order {
                     Order::FullestFirst => range.next()?,
-                    Order::EmptiestFirst => range.next_back()?,
+                    Order::EmptiestFirst | Order::Any => range.next_back()?,
                 };
                 if at.cpu >= cpu && at.memory >= memory {
                     return Some(at.node);
@@ -72,7 +81,7 @@ impl Pool {
                         let next = Rank::lowest(at.gpu, at.cpu.max(cpu), memory);
                         (Bound::Included(next), Bound::Unbounded)
                     }
-                    Order::EmptiestFirst => {
+                    Order::EmptiestFirst | Order::Any => {
                         let level = if at.cpu < cpu { i64::MIN } else { at.cpu };
                         let end = Rank::lowest(at.gpu, level, i64::MIN).max(floor);
                         (Bound::Included(floor), Bound::Excluded(end))

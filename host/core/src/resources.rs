@@ -90,19 +90,18 @@ impl Room {
         {
             return 0;
         }
-        let times = |free: i64, need: u64| (free.max(0) as u64).checked_div(need);
-        let (devices, share) = each.gpu_parts();
-        let gpus = (devices > 0).then(|| {
-            let shares: i32 = self.gpus.iter().map(|free| (free / share).max(0)).sum();
-            shares as u64 / devices as u64
-        });
-        let other = each.other.iter().map(|(name, need)| times(self.named(name), *need));
-        [times(self.cpu_millis, each.cpu_millis), times(self.memory_mib, each.memory_mib), gpus]
-            .into_iter()
-            .chain(other)
-            .flatten()
-            .min()
-            .unwrap_or(u64::MAX)
+        let times =
+            |free: i64, need: u64| (free.max(0) as u64).checked_div(need).unwrap_or(u64::MAX);
+        let mut count =
+            times(self.cpu_millis, each.cpu_millis).min(times(self.memory_mib, each.memory_mib));
+        if let (devices @ 1.., share) = each.gpu_parts() {
+            let shares: i32 =
+                self.gpus.iter().filter(|free| **free >= share).map(|free| free / share).sum();
+            count = count.min(shares as u64 / devices as u64);
+        }
+        each.other
+            .iter()
+            .fold(count, |count, (name, need)| count.min(times(self.named(name), *need)))
     }
 
     /// The fullest devices that have room, which keeps whole GPUs whole.

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use crate::{
     AskId, Constraint, Node, NodeId, Resources, ShapeId, StageSpec,
     fleet::Fleet,
-    pool::{Order, PoolId, Rank},
+    pool::{Order, PoolId},
     resources::Room,
 };
 
@@ -124,7 +124,9 @@ impl Shape {
             if list.nodes.is_empty() {
                 return;
             }
-            list.nodes.sort_unstable_by_key(|&node| Rank::of(&fleet[node]));
+            if order != Order::Any {
+                list.nodes.sort_unstable_by_key(|&node| fleet[node].rank);
+            }
             let mut nodes = list.nodes.clone();
             if order == Order::EmptiestFirst {
                 nodes.reverse();
@@ -153,7 +155,9 @@ impl Shape {
         let Some(mut list) = self.shortlist.take() else { return };
         let Some(grown) = fleet.grown_since(list.growth) else { return };
         let fits = |id: NodeId| {
-            self.slots(id, &fleet[id].free) > 0 && fleet[id].pools.contains(&self.pool)
+            fleet[id].rank.covers(&self.need.each)
+                && self.slots(id, &fleet[id].free) > 0
+                && fleet[id].pools.contains(&self.pool)
         };
         list.nodes.retain(|node| fits(*node));
         for node in grown {

@@ -11,11 +11,12 @@ use crate::{AttemptRecord, Outcomes, Skipped, Work, Workload, timing::Timing};
 /// Jobs shorter than this count as this long, or they would swamp the mean slowdown.
 const SLOWDOWN_BOUND: Millis = 10 * units::SECOND;
 
-pub const TABLE_HEADER: [&str; 10] = [
+pub const TABLE_HEADER: [&str; 11] = [
     "policy",
     "mean wait",
     "95% wait",
     "longest wait",
+    "mean response",
     "slowdown",
     "utilisation",
     "fairness",
@@ -48,6 +49,7 @@ pub struct Summary {
     pub deadlines_met: usize,
     pub wasted_cpu_s: f64,
     pub wasted_share: f64,
+    pub illegal_actions: u64,
     pub skipped: Skipped,
 }
 
@@ -124,11 +126,13 @@ impl Summary {
             deadlines += usize::from(job.spec.deadline.is_some());
             deadlines_met +=
                 usize::from(record.succeeded && job.spec.deadline >= Some(record.ended));
-            if record.started.is_some() {
+            if let Some(started) = record.started {
                 let took = record.ended - record.ready;
                 let user = by_user.entry(&job.spec.owner.user).or_default();
-                user.0 +=
-                    (took as f64 / ideal_time(timing, id).max(SLOWDOWN_BOUND) as f64).max(1.0);
+                // A job that failed early must not be measured against work that it never did.
+                let most = if record.succeeded { Millis::MAX } else { record.ended - started };
+                let alone = ideal_time(timing, id).min(most).max(SLOWDOWN_BOUND);
+                user.0 += (took as f64 / alone as f64).max(1.0);
                 user.1 += 1.0;
                 response += took;
             }
@@ -174,12 +178,13 @@ impl Summary {
             deadlines_met,
             wasted_cpu_s: wasted / 1e6,
             wasted_share: ratio(wasted, used(|each| each.cpu_millis, false)),
+            illegal_actions: outcomes.illegal_actions,
             skipped: workload.skipped.clone(),
         }
     }
 
     /// The cells under [`TABLE_HEADER`].
-    pub fn row(&self) -> [String; 10] {
+    pub fn row(&self) -> [String; 11] {
         let percent = |share: f64| format!("{:.1}%", share * 100.0);
         let gpus = self.gpu_utilisation.map(|share| format!(", GPU {}", percent(share)));
         [
@@ -187,6 +192,7 @@ impl Summary {
             units::duration((self.mean_wait_s * 1e3) as Millis),
             units::duration(self.p95_wait),
             units::duration(self.max_wait),
+            units::duration((self.mean_response_s * 1e3) as Millis),
             format!("{:.2}", self.mean_bounded_slowdown),
             percent(self.utilisation) + &gpus.unwrap_or_default(),
             format!("{:.2}", self.fairness),

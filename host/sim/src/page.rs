@@ -27,7 +27,7 @@ struct Figure {
 struct Row {
     colour: String,
     settings: String,
-    cells: [String; 10],
+    cells: [String; 11],
 }
 
 #[derive(Template)]

@@ -49,6 +49,7 @@ pub struct AttemptRecord {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Outcomes {
     pub seed: u64,
+    pub illegal_actions: u64,
     /// In the workload's order.
     pub jobs: Vec<JobRecord>,
     /// In the order that they started.
@@ -96,6 +97,7 @@ pub fn simulate(
         outages: vec![0; workload.machines.nodes.len()],
         outcomes: Outcomes {
             seed,
+            illegal_actions: 0,
             jobs: Vec::with_capacity(workload.jobs.len()),
             attempts: Vec::new(),
         },
@@ -103,7 +105,8 @@ pub fn simulate(
     };
     simulation.set_up()?;
     simulation.run(progress)?;
-    Ok(simulation.outcomes)
+    let illegal_actions = simulation.policy.stats().illegal_actions.values().sum();
+    Ok(Outcomes { illegal_actions, ..simulation.outcomes })
 }
 
 impl Simulation<'_> {

@@ -1,5 +1,6 @@
 //! Backfilling: one waiting job gets a reservation, and others start if they will not delay it.
 
+mod ageing;
 mod history;
 mod predictive;
 
@@ -28,7 +29,7 @@ impl Policy for Backfill {
                     "how long a job waits, beyond twice its time limit, before it goes first",
                 ),
             ],
-            topics: Topics::JOBS | Topics::RUNS,
+            topics: Topics::NODES | Topics::JOBS | Topics::RUNS,
         }
     }
 

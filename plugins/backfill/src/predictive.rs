@@ -7,13 +7,16 @@ use std::{cmp::Reverse, collections::BTreeSet};
 use heddle_policy::{Ask, AskId, Backlog, Basis, Event, Instant, JobId, Millis, cluster};
 use rustc_hash::FxHashMap;
 
-use crate::history::{Runs, width};
+use crate::{
+    ageing::{Ageing, Overdue, size},
+    history::{Runs, width},
+};
 
 /// Only each user's oldest few asks are predicted from history. That bounds the work after each
 /// end, and keeps one quick run from sending a user's whole backlog to the front.
 const PREDICTED_PER_USER: usize = 8;
-/// Where jobs are short, patience is at most this many mean run times.
-const PATIENCE_IN_RUNS: u64 = 24;
+/// How many overdue asks get a reservation. One that waits for a GPU then holds up no other kind.
+const RESERVATIONS: usize = 4;
 
 type Priority = Reverse<i32>;
 
@@ -26,25 +29,19 @@ struct User {
 
 #[derive(Default)]
 pub(crate) struct Predictive {
-    longest_patience: Millis,
     backlog: Backlog<(Priority, i32)>,
     waiting: FxHashMap<AskId, Ask>,
-    /// By when each one's patience starts to run.
-    ageing: BTreeSet<(Priority, Instant, AskId)>,
+    ageing: Ageing,
     user_ids: FxHashMap<String, usize>,
     users: Vec<User>,
     owners: FxHashMap<JobId, usize>,
     /// Users whose predictions are out of date.
     stale: BTreeSet<usize>,
-    /// The total time and the number of all kept runs.
-    all_runs: (Millis, u64),
 }
 
 /// Files the ask by cost: roughly the machine time that it takes, over the hurt that a wait does.
 fn file(backlog: &mut Backlog<(Priority, i32)>, ask: &Ask, runs: &Runs) {
-    let (each, time) = (&ask.each, runs.predict(ask));
-    // A GPU, or 64 GiB, is taken to be worth eight CPUs.
-    let size = each.cpu_millis.max(8 * each.gpu_millis).max(each.memory_mib / 8) * width(ask);
+    let (size, time) = (size(&ask.each) * width(ask), runs.predict(ask));
     let cost = time.harmonic.ln()
         + 0.5 * (size as f64).ln()
         + 0.3 * time.mean.ln()
@@ -58,7 +55,7 @@ fn file(backlog: &mut Backlog<(Priority, i32)>, ask: &Ask, runs: &Runs) {
 
 impl Predictive {
     pub(crate) fn new(longest_patience: Millis) -> Self {
-        Self { longest_patience, ..Self::default() }
+        Self { ageing: Ageing::new(longest_patience), ..Self::default() }
     }
 
     fn user(&mut self, name: &str) -> usize {
@@ -69,14 +66,10 @@ impl Predictive {
         })
     }
 
-    /// Whoever asks for a long time can bear a longer wait.
-    fn age_key(&self, ask: &Ask) -> (Priority, Instant, AskId) {
-        let allowance = 2 * ask.time_limit.unwrap_or(0).min(self.longest_patience);
-        (Reverse(ask.priority), ask.waiting_since + allowance, ask.id)
-    }
-
     pub(crate) fn observe(&mut self, event: Event) {
         match event {
+            Event::NodeChanged(node) => self.ageing.set_node(node.id, size(&node.capacity)),
+            Event::NodeRemoved(node) => self.ageing.set_node(node, 0),
             Event::JobChanged(job) => {
                 let user = self.user(&job.user);
                 self.owners.insert(job.id, user);
@@ -87,9 +80,7 @@ impl Predictive {
             Event::Ran(run) => {
                 let (user, took) = (self.user(&run.user), run.took);
                 let displaced = self.users[user].runs.add(run);
-                self.all_runs.0 =
-                    self.all_runs.0 + took - displaced.as_ref().map_or(0, |run| run.took);
-                self.all_runs.1 += u64::from(displaced.is_none());
+                self.ageing.add_run(took, displaced.map(|run| run.took));
                 self.stale.insert(user);
             }
             _ => {}
@@ -106,14 +97,14 @@ impl Predictive {
         } else {
             file(&mut self.backlog, &ask, &Runs::default());
         }
-        self.ageing.insert(self.age_key(&ask));
+        self.ageing.set_waiting(&ask, true);
         self.waiting.insert(ask.id, ask);
     }
 
     fn remove(&mut self, id: AskId) {
         let Some(ask) = self.waiting.remove(&id) else { return };
         self.backlog.remove(id);
-        self.ageing.remove(&self.age_key(&ask));
+        self.ageing.set_waiting(&ask, false);
         if let Some(&user) = self.owners.get(&ask.job) {
             self.users[user].waiting.remove(&id);
             if self.users[user].predicted.contains(&id) {
@@ -137,32 +128,28 @@ impl Predictive {
         }
     }
 
-    /// Of the asks with the highest priority, the one whose patience ran out first, and when.
-    fn overdue(&self, now: Instant) -> Option<(AskId, Instant)> {
-        let mean_run = self.all_runs.0.checked_div(self.all_runs.1);
-        let patience =
-            mean_run.map_or(Millis::MAX, |mean| mean * PATIENCE_IN_RUNS).min(self.longest_patience);
-        let &(_, from, ask) = self.ageing.first()?;
-        (from + patience <= now).then_some((ask, from + patience))
-    }
-
     pub(crate) fn schedule(&mut self, now: Instant) {
         self.predict_again();
-        while let Some((ask, due)) = self.overdue(now) {
-            if self.backlog.start(ask, Basis::Limits).is_ok() {
+        let (mut reserved, mut basis) = (Vec::new(), Basis::Expectations);
+        while reserved.len() < RESERVATIONS
+            && let Some(Overdue { ask, since, due }) =
+                self.ageing.overdue(now, &self.waiting, &reserved)
+        {
+            if self.backlog.start(ask, basis).is_ok() {
                 self.remove(ask);
                 continue;
             }
             let _ = cluster::reserve(ask, false);
+            reserved.push(ask);
             // Jobs that outlast their predictions could put it off for ever.
-            let since = self.waiting.get(&ask).map_or(due, |ask| ask.waiting_since);
-            let trusts_predictions = now < due + (due - since) / 2;
-            return self.backlog.fill_gaps(if trusts_predictions {
-                Basis::Expectations
-            } else {
-                Basis::Limits
-            });
+            if now >= due + (due - since) / 2 {
+                basis = Basis::Limits;
+            }
         }
-        self.backlog.start_all(true, Basis::Expectations);
+        if reserved.is_empty() {
+            self.backlog.start_all(true, basis);
+        } else {
+            self.backlog.fill_gaps(basis);
+        }
     }
 }

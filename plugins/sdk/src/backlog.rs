@@ -54,6 +54,9 @@ struct Entry<K> {
     length: Length,
 }
 
+/// An ask's place in the order, and its length.
+type Placed<K> = ((K, AskId), Millis);
+
 /// The asks of one shape.
 struct Lane<K> {
     order: BTreeMap<(K, AskId), Length>,
@@ -63,12 +66,7 @@ struct Lane<K> {
 
 impl<K: Ord + Copy> Lane<K> {
     /// The first ask after `from` that ends `within` the time, with its length.
-    fn next(
-        &self,
-        from: Bound<(K, AskId)>,
-        within: Millis,
-        basis: Basis,
-    ) -> Option<((K, AskId), Millis)> {
+    fn next(&self, from: Bound<(K, AskId)>, within: Millis, basis: Basis) -> Option<Placed<K>> {
         self.lengths.first_key_value().filter(|(shortest, _)| **shortest <= within)?;
         let later = self.order.range((from, Bound::Unbounded));
         later
@@ -168,16 +166,30 @@ impl<K: Ord + Copy> Backlog<K> {
         }
     }
 
-    /// Starts, in order, everything that fits and that this round's reservations allow.
-    pub fn fill_gaps(&mut self, basis: Basis) {
+    /// The first ask that may start in each shape that has room, with the shape and its time window.
+    fn heads(&self, basis: Basis) -> BinaryHeap<Reverse<(Placed<K>, ShapeId, Millis)>> {
         let heads = cluster::openings().into_iter().filter_map(|opening| {
             let within = opening.within.unwrap_or(UNLIMITED);
             let head = self.lanes.get(&opening.shape)?.next(Bound::Unbounded, within, basis)?;
             Some(Reverse((head, opening.shape, within)))
         });
-        let mut heads: BinaryHeap<_> = heads.collect();
+        heads.collect()
+    }
+
+    /// Starts, in order, everything that fits and that this round's reservations allow.
+    pub fn fill_gaps(&mut self, basis: Basis) {
+        let mut heads = self.heads(basis);
+        // Counts refusals since the last start, if there was one since the host was asked.
+        let mut refusals = None;
         while let Some(Reverse(((place, length), shape, mut within))) = heads.pop() {
-            match self.start(place.1, basis) {
+            let result = self.start(place.1, basis);
+            refusals = if result.is_ok() { Some(0) } else { refusals.map(|count| count + 1) };
+            // The room has probably run out, and asking again is cheaper than trying every shape.
+            if refusals > Some(4 + heads.len() / 16) {
+                (heads, refusals) = (self.heads(basis), None);
+                continue;
+            }
+            match result {
                 Ok(()) => {}
                 // Only shorter work of this shape can still get past the reservation.
                 Err(Refusal::Reserved) => within = length.saturating_sub(1),

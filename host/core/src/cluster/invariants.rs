@@ -37,6 +37,7 @@ impl Cluster {
                 shapes.insert(stage.shape);
             }
         }
+        require!(self.job_order.len() == self.jobs.len(), "the order of jobs is out of step");
         require!(running == self.attempts.len(), "an attempt belongs to no stage");
         require!(shapes.len() == self.shapes.all.len(), "a shape has leaked");
         let listed: usize = self.shapes.all.values().map(|shape| shape.waiting.len()).sum();
@@ -82,11 +83,11 @@ impl Cluster {
         for (id, attempt) in &self.attempts {
             let node = &self.fleet[attempt.node];
             require!(
-                node.attempts.contains(&place_in_line(attempt)),
+                node.attempts.contains_key(&place_in_line(attempt)),
                 "attempt {id} is off its node"
             );
             require!(node.state != NodeState::Lost, "attempt {id} outlived its node");
-            let has_timer = attempt.due.is_none_or(|due| self.due.contains(&(due, *id)));
+            let has_timer = attempt.due.is_none_or(|due| self.due.contains_key(&(due, *id)));
             require!(has_timer, "attempt {id} has no timer");
         }
         let limited = self.attempts.values().filter(|attempt| attempt.due.is_some()).count();

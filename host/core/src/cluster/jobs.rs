@@ -47,6 +47,7 @@ impl Cluster {
                 running: BTreeSet::new(),
                 dependents: Vec::new(),
                 waits_for: 0,
+                senior: None,
                 closed: false,
                 listed: false,
                 untold: false,
@@ -81,6 +82,7 @@ impl Cluster {
             announced: false,
         };
         self.stage_count += job.stages.len();
+        self.job_order.insert(id);
         self.jobs.insert(id, Box::new(job));
         self.last_job = self.last_job.max(id);
         self.job_changed(id);
@@ -182,6 +184,7 @@ impl Cluster {
 
     fn close_job(&mut self, id: JobId, changed: &mut Vec<AskId>) {
         let Some(job) = self.jobs.remove(&id) else { return };
+        self.job_order.remove(&id);
         self.stage_count -= job.stages.len();
         let verdict = job.verdict.map(|verdict| *verdict);
         self.effects.push(Effect::JobEnded { job: id, verdict: verdict.clone() });

@@ -17,6 +17,7 @@ pub use jobs::JobError;
 pub use place::{Candidate, Opening, Refusal, Started, Target};
 pub use replay::Replay;
 pub use restore::{RestoreError, SavedJob, SavedStage};
+use rustc_hash::FxHashMap;
 pub use why::Wait;
 
 use crate::{
@@ -45,7 +46,9 @@ impl Default for Settings {
 pub struct Cluster {
     settings: Settings,
     now: Instant,
-    jobs: BTreeMap<JobId, Box<Job>>,
+    jobs: FxHashMap<JobId, Box<Job>>,
+    /// For a replay, which needs a place to resume from.
+    job_order: BTreeSet<JobId>,
     attempts: BTreeMap<AttemptId, Attempt>,
     fleet: Fleet,
     shapes: Shapes,
@@ -54,7 +57,7 @@ pub struct Cluster {
     last_job: JobId,
     last_attempt: AttemptId,
     /// Attempts with a time limit, by when it runs out.
-    due: BTreeSet<(Instant, AttemptId)>,
+    due: BTreeMap<(Instant, AttemptId), NodeId>,
     /// Every limit up to this one has been enforced.
     enforced: (Instant, AttemptId),
     /// Unreachable nodes, by when they count as lost.
@@ -93,7 +96,7 @@ impl Cluster {
 
     fn next_limit(&self) -> Option<(Instant, AttemptId)> {
         let (due, attempt) = self.enforced;
-        self.due.range((due, AttemptId(attempt.0 + 1))..).next().copied()
+        self.due.range((due, AttemptId(attempt.0 + 1))..).next().map(|(next, _)| *next)
     }
 
     /// When [`Self::advance`] next has something to do.

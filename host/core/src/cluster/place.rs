@@ -127,7 +127,7 @@ impl Cluster {
             // From unlimited work down to the shortest window, while only reservations object.
             for ends in [None].into_iter().chain(deadlines.iter().copied().map(Some)) {
                 let claim = Claim { ask: None, ends };
-                match allot(shape, &self.fleet, claim, Order::EmptiestFirst, members) {
+                match allot(shape, &self.fleet, claim, Order::Any, members) {
                     Err(Refusal::Reserved) => continue,
                     Err(_) => {}
                     Ok(_) => {

@@ -48,7 +48,8 @@ impl Replay {
             Position::Done => return Vec::new(),
         };
         self.position = Position::Done;
-        for (&id, job) in cluster.jobs.range(first..) {
+        for &id in cluster.job_order.range(first..) {
+            let Some(job) = cluster.jobs.get(&id) else { continue };
             if events.len() >= size {
                 self.position = Position::Before(id);
                 break;

@@ -7,10 +7,13 @@ use std::{collections::BTreeMap, ops::ControlFlow};
 
 use rustc_hash::FxHashMap;
 
-use super::{Cluster, Refusal, place::Allotment};
+use super::{Cluster, Refusal, place::Allotment, tasks::place_in_line};
 use crate::{
-    AskId, Attempt, AttemptId, Instant, Millis, NodeId, NodeState, ShapeId, node::Hold,
-    pool::Order, resources::Room, units::MINUTE,
+    AskId, AttemptId, Instant, Millis, NodeId, NodeState, ShapeId,
+    node::{Booking, Hold},
+    pool::Order,
+    resources::Room,
+    units::MINUTE,
 };
 
 /// With no time limits to go by, the chosen nodes may be running something endless. They are
@@ -26,8 +29,6 @@ struct Plan {
     until: Option<Instant>,
     made: Instant,
     review_at: Instant,
-    /// The last attempt that started before the ask was first reserved.
-    senior: AttemptId,
     search_again_at: AttemptId,
 }
 
@@ -71,7 +72,10 @@ impl Cluster {
         for node in self.reservations.held.drain(..) {
             self.fleet.node_mut(node).hold = None;
         }
-        self.reservations.previous = std::mem::take(&mut self.reservations.current);
+        // A policy has no need to reserve in a round where nothing could pass. Its plans stand.
+        if !self.reservations.current.is_empty() {
+            self.reservations.previous = std::mem::take(&mut self.reservations.current);
+        }
     }
 
     /// For the rest of the round, refuses placements that would delay the ask's next task, or its
@@ -92,11 +96,14 @@ impl Cluster {
             until: None,
             made: self.now,
             review_at: 0,
-            senior: self.last_attempt,
             search_again_at: AttemptId(0),
         });
         if !self.renew(shape, &mut plan, patient) {
-            self.choose_nodes(shape, &mut plan, patient);
+            let last = self.last_attempt;
+            let senior =
+                self.stage_mut(ask).map_or(last, |stage| *stage.senior.get_or_insert(last));
+            let is_open = patient && plan.nodes.is_empty();
+            self.choose_nodes(shape, &mut plan, AttemptId(if is_open { senior.0 + 1 } else { 0 }));
         }
         if plan.nodes.is_empty() && !patient {
             let is_held = !self.reservations.held.is_empty();
@@ -129,7 +136,8 @@ impl Cluster {
             && node.pools.contains(&self.shapes[shape].pool)
     }
 
-    fn choose_nodes(&mut self, shape: ShapeId, plan: &mut Plan, patient: bool) {
+    /// Where time limits don't tell, it counts on no attempt before `oldest` ending.
+    fn choose_nodes(&mut self, shape: ShapeId, plan: &mut Plan, oldest: AttemptId) {
         let mut free_now = BTreeMap::new();
         let mut missing = self.shapes[shape].need.members();
         self.shapes[shape].search(&self.fleet, Order::EmptiestFirst, |shape, node| {
@@ -141,10 +149,10 @@ impl Cluster {
             if missing == 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         });
         let mut steps = 0;
-        let soonest_first = self.due.iter().filter_map(|(_, attempt)| self.attempt(*attempt));
+        let soonest_first = self.due.iter().map(|(place, node)| (*node, *place));
         // A task that has run for a short time is likelier to end soon than an old one.
-        let oldest = if patient && plan.nodes.is_empty() { plan.senior.0 + 1 } else { 0 };
-        let youngest_first = self.attempts.range(AttemptId(oldest)..).rev().map(|(_, a)| a);
+        let youngest_first =
+            self.attempts.range(oldest..).rev().map(|(_, a)| (a.node, place_in_line(a)));
         plan.nodes = self
             .drain(shape, free_now.clone(), soonest_first.inspect(|_| steps += 1))
             .or_else(|| self.drain(shape, free_now, youngest_first.inspect(|_| steps += 1)))
@@ -155,23 +163,22 @@ impl Cluster {
     }
 
     /// Imagines `attempts` ending one by one, until the shape fits. Gives the nodes where it does.
-    fn drain<'a>(
+    fn drain(
         &self,
         id: ShapeId,
         mut chosen: BTreeMap<NodeId, u32>,
-        mut attempts: impl Iterator<Item = &'a Attempt>,
+        mut attempts: impl Iterator<Item = (NodeId, (Instant, AttemptId))>,
     ) -> Option<Allotment> {
         let shape = &self.shapes[id];
         let mut missing = shape.need.members() - chosen.values().sum::<u32>();
         let mut rooms: FxHashMap<NodeId, Room> = FxHashMap::default();
         while missing > 0 {
-            let attempt = attempts.next()?;
-            let node = attempt.node;
+            let (node, place) = attempts.next()?;
             if !self.can_hold(id, node) {
                 continue;
             }
             let room = rooms.entry(node).or_insert_with(|| self.fleet[node].free.clone());
-            self.imagine_end(attempt, room);
+            self.fleet[node].attempts.get(&place)?.give_to(room);
             let had = chosen.get(&node).copied().unwrap_or(0);
             let gained = shape.slots(node, room).saturating_sub(had).min(missing);
             if gained > 0 {
@@ -182,16 +189,11 @@ impl Cluster {
         Some(chosen.into_iter().collect())
     }
 
-    fn imagine_end(&self, attempt: &Attempt, room: &mut Room) {
-        if let Some((_, stage)) = self.stage(attempt.ask) {
-            room.give(&stage.spec.each, &attempt.gpus);
-        }
-    }
-
-    /// The node's attempts that have a time limit, with when each ends at the latest.
-    fn limited(&self, node: NodeId) -> impl Iterator<Item = (Instant, &Attempt)> {
-        let attempts = self.fleet[node].attempts().filter_map(|id| self.attempt(id));
-        attempts.map_while(|attempt| Some((attempt.due?.max(self.now), attempt)))
+    /// What the node's attempts with a time limit hold, and when each ends at the latest.
+    fn limited(&self, node: NodeId) -> impl Iterator<Item = (Instant, &Booking)> {
+        let limited =
+            self.fleet[node].attempts.iter().take_while(|((due, _), _)| *due < Instant::MAX);
+        limited.map(|((due, _), booking)| (self.now.max(*due), booking))
     }
 
     /// When time limits guarantee room on all of these nodes.
@@ -201,8 +203,8 @@ impl Cluster {
             let mut room = self.fleet[node].free.clone();
             let mut limited = self.limited(node);
             while self.shapes[shape].slots(node, &room) < members {
-                let (due, attempt) = limited.next()?;
-                self.imagine_end(attempt, &mut room);
+                let (due, booking) = limited.next()?;
+                booking.give_to(&mut room);
                 start = start.max(due);
             }
         }
@@ -211,8 +213,8 @@ impl Cluster {
 
     fn hold(&mut self, ask: AskId, shape: ShapeId, node: NodeId, n: u32, until: Option<Instant>) {
         let mut spare = self.fleet[node].free.clone();
-        for (_, attempt) in self.limited(node).take_while(|(due, _)| Some(*due) <= until) {
-            self.imagine_end(attempt, &mut spare);
+        for (_, booking) in self.limited(node).take_while(|(due, _)| Some(*due) <= until) {
+            booking.give_to(&mut spare);
         }
         let each = &self.shapes[shape].need.each;
         for _ in 0..n {

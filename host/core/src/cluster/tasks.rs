@@ -3,7 +3,7 @@
 use super::Cluster;
 use crate::{
     AskId, Attempt, AttemptId, Devices, Effect, Ending, Event, Instant, Millis, NodeId, Outcome,
-    Report, Run, Verdict,
+    Report, Run, Verdict, node::Booking,
 };
 
 impl Cluster {
@@ -13,6 +13,7 @@ impl Cluster {
         let stage = self.stage_mut(ask)?;
         let task = stage.take_task();
         stage.progress.running += 1;
+        stage.senior = None;
         let due = stage.spec.time_limit.map(|limit| started + limit);
         let attempt = Attempt { id, ask, task, node, gpus, started, due, stopping: None };
         self.effects.push(Effect::Started(attempt.clone()));
@@ -28,8 +29,9 @@ impl Cluster {
         stage.running.insert(attempt.id);
         self.shapes[stage.shape].count_presence(attempt.node, 1);
         self.fleet.change_room(attempt.node, |room| room.take(&stage.spec.each, &attempt.gpus));
-        self.fleet.node_mut(attempt.node).attempts.insert(place_in_line(&attempt));
-        self.due.extend(attempt.due.map(|due| (due, attempt.id)));
+        let booking = Booking { each: stage.spec.each.clone(), gpus: attempt.gpus.clone() };
+        self.fleet.node_mut(attempt.node).attempts.insert(place_in_line(&attempt), booking);
+        self.due.extend(attempt.due.map(|due| ((due, attempt.id), attempt.node)));
         self.last_attempt = self.last_attempt.max(attempt.id);
         self.tell(Event::AttemptRunning(attempt.clone()));
         self.attempts.insert(attempt.id, attempt);

@@ -126,7 +126,7 @@ impl Cluster {
     fn could_start(&mut self, ask: AskId) -> Result<(), Refusal> {
         let (shape, _, claim) = self.request(ask, None)?;
         let shape = &mut self.shapes[shape];
-        allot(shape, &self.fleet, claim, Order::EmptiestFirst, shape.need.members()).map(drop)
+        allot(shape, &self.fleet, claim, Order::Any, shape.need.members()).map(drop)
     }
 
     /// A sample, oldest first, of the asks that could start now if the policy chose.

@@ -38,6 +38,21 @@ fn an_endless_stream_of_small_tasks_starves_no_large_job() {
 }
 
 #[test]
+fn small_jobs_that_arrive_one_by_one_starve_no_large_job() {
+    let mut rig = Rig::new(&FIFO, "", &[4]);
+    rig.submit(0, StageSpec { tasks: 2, ..cpus(1) });
+    let large = rig.submit(0, cpus(4));
+    rig.round();
+    let waited = (0..100).position(|_| {
+        rig.submit(0, cpus(1));
+        rig.round();
+        rig.finish_oldest();
+        rig.round().contains(&large)
+    });
+    assert!(waited.unwrap() < 6, "{waited:?}");
+}
+
+#[test]
 fn a_job_that_no_node_can_hold_blocks_nobody_even_when_strict() {
     let mut rig = Rig::new(&FIFO, "strict=true", &[4]);
     let [_, small] = [99, 1].map(|count| rig.submit(0, cpus(count)));

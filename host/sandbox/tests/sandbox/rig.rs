@@ -8,7 +8,8 @@ pub(crate) static SANDBOX: LazyLock<Sandbox> = LazyLock::new(|| {
 });
 pub(crate) static FIFO: LazyLock<Program> =
     LazyLock::new(|| SANDBOX.compile(Source::BuiltIn("fifo")).unwrap());
-pub(crate) static BACKFILL: LazyLock<Program> = LazyLock::new(|| SANDBOX.compile(Source::BuiltIn("backfill")).unwrap());
+pub(crate) static BACKFILL: LazyLock<Program> =
+    LazyLock::new(|| SANDBOX.compile(Source::BuiltIn("backfill")).unwrap());
 pub(crate) static FAULTY: LazyLock<Program> =
     LazyLock::new(|| SANDBOX.compile(Source::Component(heddle_builtin::FAULTY)).unwrap());
 

@@ -55,9 +55,11 @@ pub fn workload(bytes: &[u8], options: Options) -> Result<Workload, ReadError> {
         return Err(ReadError::Content("its text is over the limit of 1 GiB".into()));
     }
     let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    let text = if text.contains('\n') { text } else { text.replace('\r', "\n").into() };
     let first = lines(&text).find(|(_, line)| !line.starts_with('#'));
     let workload = match first {
         None => return Err(ReadError::Content("it is empty".into())),
+        Some(_) if sacct::header(&text).is_some() => sacct::read(&text, options),
         Some((_, line)) if line.starts_with(';') => swf::read(&text, options.machines),
         Some((_, line)) if line.starts_with('[') => own::read(&text, options.machines),
         Some((_, line)) if line.matches('|').count() >= 2 => sacct::read(&text, options),

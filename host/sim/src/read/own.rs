@@ -273,7 +273,7 @@ impl Jobs {
         let parent = |name: String| match self.ids.get(&*name) {
             Some(&id) if self.list[id.0 as usize - 1].submit <= table.submit => Ok(id),
             _ => Err(format!(
-                "it waits for {name:?}, and no job above it with that name is submitted by then"
+                "it waits for {name:?}, and no job above it with that name is submitted by then; copies are named as in \"{name}-1\""
             )),
         };
         let spec = JobSpec {
@@ -336,12 +336,21 @@ fn model(file: &mut File, lines: &Lines) -> Result<Model, ReadError> {
 
 pub(super) fn read(text: &str, given: Option<Machines>) -> Result<Workload, ReadError> {
     let (mut file, lines) = (toml::from_str::<File>(text)?, Lines::new(text));
+    let drops_outages = given.is_some() && !file.outage.is_empty();
+    let notes =
+        drops_outages.then(|| "its outages belong to its own nodes, so they are left out".into());
     let machines = given.map_or_else(|| machines(&mut file, &lines), Ok)?;
     let (model, mut jobs) = (model(&mut file, &lines)?, Jobs::default());
     for table in file.job {
         lines.read(table, |table, line| jobs.add(table, line))?;
     }
-    Ok(Workload { machines, model, jobs: jobs.list, ..Workload::default() })
+    Ok(Workload {
+        machines,
+        model,
+        jobs: jobs.list,
+        notes: notes.into_iter().collect(),
+        ..Workload::default()
+    })
 }
 
 pub(super) fn read_machines(text: &str) -> Result<Machines, ReadError> {

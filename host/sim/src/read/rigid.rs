@@ -24,15 +24,21 @@ pub(super) struct Rigid {
 
 /// Shares one record among all the jobs of a user.
 #[derive(Default)]
-pub(super) struct Owners<'a>(FxHashMap<(&'a str, &'a str), Arc<Owner>>);
+pub(super) struct Owners(FxHashMap<Name, Arc<Owner>>);
 
-impl<'a> Owners<'a> {
-    pub(super) fn get(&mut self, user: &'a str, group: &'a str) -> Arc<Owner> {
-        let groups = || Vec::from_iter((!group.is_empty()).then(|| group.into()));
-        self.0
-            .entry((user, group))
-            .or_insert_with(|| Owner { user: user.into(), groups: groups() }.into())
-            .clone()
+impl Owners {
+    pub(super) fn get(&mut self, user: &str, group: Option<&str>) -> Arc<Owner> {
+        if let Some(known) =
+            self.0.get(user).filter(|known| known.groups.first().map(|g| &**g) == group)
+        {
+            return known.clone();
+        }
+        let owner = Arc::new(Owner {
+            user: user.into(),
+            groups: group.into_iter().map(Into::into).collect(),
+        });
+        self.0.insert(owner.user.clone(), owner.clone());
+        owner
     }
 }
 
@@ -41,6 +47,10 @@ pub(super) fn add_jobs(workload: &mut Workload, rows: Vec<Rigid>) -> Result<(), 
     let Machines { nodes, .. } = &workload.machines;
     // What the nodes are not said to have at all is not being modelled.
     let has_memory = nodes.iter().any(|node| node.spec.capacity.memory_mib > 0);
+    let has_gpus = nodes.iter().any(|node| node.spec.capacity.gpu_millis > 0);
+    if !has_gpus && rows.iter().any(|row| row.total.gpu_millis > 0) {
+        workload.notes.push("the nodes have no GPUs, so the jobs' GPUs are ignored".into());
+    }
     let stage_name = Name::from("main");
     for row in rows {
         let Resources { cpu_millis, memory_mib, gpu_millis, .. } = row.total;
@@ -49,7 +59,11 @@ pub(super) fn add_jobs(workload: &mut Workload, rows: Vec<Rigid>) -> Result<(), 
         let each = Resources {
             cpu_millis: cpu_millis / parts,
             memory_mib: if has_memory { memory_mib / parts } else { 0 },
-            gpu_millis: (gpu_millis / WHOLE_GPU).div_ceil(parts) * WHOLE_GPU,
+            gpu_millis: if has_gpus {
+                (gpu_millis / WHOLE_GPU).div_ceil(parts) * WHOLE_GPU
+            } else {
+                0
+            },
             ..Resources::default()
         };
         let stage = StageSpec {

@@ -2,6 +2,7 @@
 
 use heddle_core::{Instant, Millis, Resources, WHOLE_GPU, limits, units};
 use jiff::{civil::DateTime, tz::TimeZone};
+use rustc_hash::FxHashSet;
 
 use super::{
     Options, ReadError, at_line, lines,
@@ -25,33 +26,60 @@ const LAYOUTS: [(&str, &str); 2] = [
 const CPUS: &[&str] = &["alloccpus", "ncpus", "reqcpus"];
 const TRES: &[&str] = &["alloctres", "reqtres"];
 const ABSENT: [&str; 6] = ["", "unknown", "none", "unlimited", "partition_limit", "invalid"];
-const LARGEST_ARRAY: u64 = 4_000_001;
+/// How many jobs all rows with a range of array indexes may stand for.
+const MOST_COPIES: u64 = 1_000_000;
+/// A job can take this long to die after its limit. One that ran longer had its limit lifted.
+const KILL_TIME: Millis = 10 * units::MINUTE;
 
-fn names(line: &str, separator: char) -> Vec<String> {
-    // `sacct --format` allows a width, as in JobName%30.
-    let name =
-        |field: &str| field.split('%').next().unwrap_or_default().trim().to_ascii_lowercase();
-    line.split(separator).map(name).collect()
+/// `sacct --format` allows a width, as in JobName%30, and people retype Timelimit as Time Limit.
+fn name(field: &str) -> String {
+    let letters = field.chars().take_while(|c| *c != '%').filter(char::is_ascii_alphanumeric);
+    letters.map(|c| c.to_ascii_lowercase()).collect()
 }
 
-/// The columns' names, and whether they had to be assumed.
+#[derive(Clone, Copy)]
+pub(super) struct Header<'a> {
+    line: usize,
+    text: &'a str,
+    delimiter: char,
+}
+
+/// It may be below a title, and have the delimiter of `sacct --delimiter` or of a spreadsheet.
+pub(super) fn header(text: &str) -> Option<Header<'_>> {
+    let is_content = |(_, line): &(usize, &str)| !line.starts_with(['#', ';']);
+    lines(text).take(10).filter(is_content).find_map(|(line, text)| {
+        let is_header = |delimiter: &char| {
+            let names: Vec<_> = text.split(*delimiter).map(name).collect();
+            names.len() > 2
+                && !text.contains('=')
+                && ["jobid", "submit"].iter().any(|key| names.iter().any(|n| n == key))
+        };
+        ['|', ',', ';', '\t'].into_iter().find(is_header).map(|delimiter| Header {
+            line,
+            text,
+            delimiter,
+        })
+    })
+}
+
+/// The columns' names, and whose layout they are if they had to be assumed.
 fn columns(
+    header: Option<Header<'_>>,
     first: &str,
     given: Option<Vec<String>>,
 ) -> Result<(Vec<String>, Option<&'static str>), String> {
-    let found = names(first, '|');
-    let (columns, tool) =
-        if found.iter().any(|name| ["jobid", "submit", "start"].contains(&&**name)) {
-            (found, None)
-        } else if let Some(given) = given {
-            (names(&given.join(","), ','), None)
-        } else {
-            let mut layouts =
-                LAYOUTS.iter().map(|(tool, layout)| (names(layout, ','), Some(*tool)));
+    let (columns, tool): (Vec<_>, _) = match (header, given) {
+        (Some(header), _) => (header.text.split(header.delimiter).map(name).collect(), None),
+        (None, Some(given)) => (given.iter().map(|field| name(field)).collect(), None),
+        (None, None) => {
+            let mut layouts = LAYOUTS
+                .iter()
+                .map(|(tool, layout)| (Vec::from_iter(layout.split(',').map(name)), Some(*tool)));
             let unknown =
                 "there is no header line; name the fields with --columns, as for `sacct --format`";
-            layouts.find(|(layout, _)| layout.len() == found.len()).ok_or(unknown)?
-        };
+            layouts.find(|(layout, _)| layout.len() == first.split('|').count()).ok_or(unknown)?
+        }
+    };
     let needs =
         [&["submit"][..], &["start"], &["elapsed", "elapsedraw", "end"], &[CPUS, TRES].concat()];
     match needs.iter().find(|any| !any.iter().any(|name| columns.iter().any(|c| c == name))) {
@@ -68,8 +96,8 @@ struct Row<'a, 'b> {
 }
 
 impl<'a, 'b> Row<'a, 'b> {
-    fn new(columns: &'b [String], line: &'a str) -> Result<Self, String> {
-        let mut fields: Vec<_> = line.split('|').map(str::trim).collect();
+    fn new(columns: &'b [String], record: &'a csv::StringRecord) -> Result<Self, String> {
+        let mut fields: Vec<_> = record.iter().collect();
         // sacct does not escape a | in a job's name.
         let name = columns.iter().position(|column| column == "jobname");
         if let Some((name, extra)) = name.zip(fields.len().checked_sub(columns.len())) {
@@ -135,14 +163,20 @@ impl<'a, 'b> Row<'a, 'b> {
         Ok(raw.or(written?))
     }
 
-    /// One entry of a list such as `cpu=12,mem=62.50G,gres/gpu=2`.
+    /// One entry of a list such as `cpu=12,mem=62.50G,gres/gpu=2`, or else the sum of its kinds,
+    /// such as `gres/gpu:a100=2`.
     fn tres(&self, key: &str, parse: impl Fn(&str) -> Option<u64>) -> Result<Option<u64>, String> {
         let found = self.parse(TRES, "a list of resources", |list| {
-            let entry = list
-                .split(',')
-                .filter_map(|entry| entry.split_once('='))
-                .find(|(name, _)| *name == key);
-            entry.map_or(Some(None), |(_, amount)| parse(amount).map(Some))
+            let entries = list.split(',').filter_map(|entry| entry.split_once('='));
+            let mut amounts: Vec<_> =
+                entries.filter(|(name, _)| name.split(':').next() == Some(key)).collect();
+            if amounts.iter().any(|(name, _)| *name == key) {
+                amounts.retain(|(name, _)| *name == key);
+            }
+            let total = amounts
+                .iter()
+                .try_fold(0_u64, |sum, (_, amount)| sum.checked_add(parse(amount)?))?;
+            Some((!amounts.is_empty()).then_some(total))
         });
         Ok(found?.flatten())
     }
@@ -174,13 +208,7 @@ fn copies(id: &str) -> Option<u64> {
         let span = last.parse::<u32>().ok()?.checked_sub(first.parse().ok()?)?;
         Some(u64::from(span.checked_div(step.parse().ok()?)?) + 1)
     };
-    ranges
-        .split(['%', ']'])
-        .next()?
-        .split(',')
-        .map(size)
-        .sum::<Option<u64>>()
-        .filter(|n| *n <= LARGEST_ARRAY)
+    ranges.split(['%', ']']).next()?.split(',').map(size).sum::<Option<u64>>()
 }
 
 struct Ran {
@@ -234,19 +262,52 @@ fn peak(runs: &[(Instant, Millis, Resources)], amount: fn(&Resources) -> u64) ->
 
 pub(super) fn read(text: &str, options: Options) -> Result<Workload, ReadError> {
     let mut workload = Workload::default();
-    let content = lines(text).filter(|(_, line)| !line.starts_with('#'));
-    let (first_line, first) = content.clone().next().unwrap_or_default();
-    let (columns, tool) = columns(first, options.columns).map_err(at_line(first_line))?;
+    let header = header(text);
+    let first = lines(text).find(|(_, line)| !line.starts_with('#')).unwrap_or_default();
+    let (first_line, first) = header.map_or(first, |header| (header.line, header.text));
+    let (columns, tool) = columns(header, first, options.columns).map_err(at_line(first_line))?;
     workload.notes.extend(
         tool.map(|tool| {
             format!("there is no header line, so the fields are taken in {tool}'s order")
         }),
     );
-    let header = (names(first, '|') == columns).then_some(first);
+    for (any, result) in [
+        (["timelimit", "timelimitraw"], "no job has a time limit"),
+        (["user", "uid"], "all jobs have one owner"),
+    ] {
+        if !columns.iter().any(|column| any.contains(&&**column)) {
+            workload.notes.push(format!("there is no {} field, so {result}", any[0]));
+        }
+    }
+    let delimiter = header.map_or('|', |header| header.delimiter);
+    let mut reader = csv::ReaderBuilder::new()
+        .delimiter(delimiter as u8)
+        // sacct itself quotes nothing, and a job's name may begin with a quote.
+        .quoting(delimiter != '|' || first.starts_with('"'))
+        .terminator(csv::Terminator::Any(b'\n'))
+        .has_headers(false)
+        .flexible(true)
+        .trim(csv::Trim::All)
+        .from_reader(text.as_bytes());
     let (mut rows, mut runs, mut owners) = (Vec::new(), Vec::new(), Owners::default());
-    // Files that were joined end to end repeat their header.
-    for (line, content) in content.filter(|(_, line)| Some(*line) != header) {
-        let row = Row::new(&columns, content).map_err(at_line(line))?;
+    let (mut record, mut seen, mut extra_copies) =
+        (csv::StringRecord::new(), FxHashSet::default(), 0);
+    while reader.read_record(&mut record).map_err(|error| ReadError::Content(error.to_string()))? {
+        // The reader is past the record's end, and counts the empty lines before it too.
+        let end = reader.position();
+        let line =
+            end.line() as usize - usize::from(text.as_bytes()[end.byte() as usize - 1] == b'\n');
+        // Files that were joined end to end repeat their header.
+        let is_header =
+            record.iter().zip(&columns).take(3).all(|(field, column)| name(field) == *column);
+        if line < first_line
+            || is_header
+            || record.as_slice().is_empty()
+            || record[0].starts_with('#')
+        {
+            continue;
+        }
+        let row = Row::new(&columns, &record).map_err(at_line(line))?;
         let id = row.text(&["jobid", "jobidraw"]).map_or_else(|| line.to_string(), str::to_owned);
         let ran = if id.contains('.') {
             Err("it is a step of a job")
@@ -259,14 +320,24 @@ pub(super) fn read(text: &str, options: Options) -> Result<Workload, ReadError> 
             continue;
         };
         let limit = row.duration("timelimit", units::MINUTE).map_err(at_line(line))?;
+        let limit = limit.map(|limit| if run > limit + KILL_TIME { run } else { limit });
         let limit = limit.filter(|limit| (1..=limits::DURATION).contains(limit));
+        // Exports of neighbouring periods both list the jobs that span their border.
+        if !seen.insert((id.clone(), row.text(&["cluster"]).map(str::to_owned), submit, start)) {
+            workload.skipped.add_line("it repeats an earlier row", line);
+            continue;
+        }
         let copies = copies(&id).ok_or_else(|| {
             at_line(line)(format!("its id, {id:?}, is not a list of array indexes"))
         })?;
-        let owner = owners.get(
-            row.text(&["user", "uid"]).unwrap_or("unknown"),
-            row.text(&["account", "group"]).unwrap_or_default(),
-        );
+        extra_copies += copies - 1;
+        if extra_copies > MOST_COPIES {
+            return Err(at_line(line)(format!(
+                "ranges of array indexes stand for over {MOST_COPIES} jobs"
+            )));
+        }
+        let owner = owners
+            .get(row.text(&["user", "uid"]).unwrap_or("unknown"), row.text(&["account", "group"]));
         let queue = row.text(&["partition"]).unwrap_or("default");
         for _ in 0..copies {
             runs.push((start, run, total.clone()));

@@ -83,7 +83,8 @@ pub(super) fn read(text: &str, machines: Option<Machines>) -> Result<Workload, R
                 rows.push(Rigid {
                     line,
                     name: fields[0].into(),
-                    owner: owners.get(if fields[11] == "-1" { "unknown" } else { fields[11] }, ""),
+                    owner: owners
+                        .get(if fields[11] == "-1" { "unknown" } else { fields[11] }, None),
                     queue: queue.clone(),
                     submit: millis(submit),
                     run: millis(run),

@@ -23,7 +23,8 @@ const SACCT: &str = "JobID|JobName|User|Submit|Start|End|Elapsed|Timelimit|NNode
 10|x|bob|2030-01-01T00:03:00|2030-01-01T00:04:00|Unknown|00:07:00|01:00:00|1|cpu=1|RUNNING
 ";
 
-const OWN: &str = "[[node]]\ncpus = 2\n\n[[job]]\nname = 'a'\n\n[[job.stage]]\nduration = '1m..2m'\n";
+const OWN: &str =
+    "[[node]]\ncpus = 2\n\n[[job]]\nname = 'a'\n\n[[job.stage]]\nduration = '1m..2m'\n";
 
 fn refusal(text: impl AsRef<[u8]>) -> String {
     read::workload(text.as_ref(), read::Options::default()).unwrap_err().to_string()
@@ -40,9 +41,15 @@ fn swf_rows_are_cleaned_sorted_and_accounted_for() {
         let stage = &job.spec.stages[0];
         (&*job.name, job.submit, stage.each.cpu_millis, stage.time_limit, job.work[0].clone())
     });
-    let expected = [("2", 10_000, 3_000, Some(30_000), Work::Fixed(30_000)), ("1", 50_000, 4_000, Some(MINUTE), Work::Fixed(MINUTE))];
+    let expected = [
+        ("2", 10_000, 3_000, Some(30_000), Work::Fixed(30_000)),
+        ("1", 50_000, 4_000, Some(MINUTE), Work::Fixed(MINUTE)),
+    ];
     assert_eq!(facts.collect::<Vec<_>>(), expected);
-    assert_eq!(skipped(&workload), [("it has no processors", 1), ("it has no run time", 1), ("it is too large", 1)]);
+    assert_eq!(
+        skipped(&workload),
+        [("it has no processors", 1), ("it has no run time", 1), ("it is too large", 1)]
+    );
 }
 
 #[test]
@@ -52,13 +59,20 @@ fn sacct_rows_become_jobs_on_a_pool_as_large_as_their_peak() {
     assert_eq!((&*first.spec.owner.user, &first.work[0]), ("ada", &Work::Fixed(10 * MINUTE)));
     assert_eq!(first.spec.stages[0].each, Resources { gpu_millis: 2_000, ..Resources::cpus(8) });
     assert_eq!((workload.jobs.len(), workload.jobs[2].spec.stages[0].time_limit), (3, None));
-    assert_eq!(workload.machines.nodes[0].spec.capacity, Resources { gpu_millis: 2_000, ..Resources::cpus(10) });
-    assert_eq!(skipped(&workload), [("it had not ended", 1), ("it is a step of a job", 1), ("it never started", 1)]);
+    assert_eq!(
+        workload.machines.nodes[0].spec.capacity,
+        Resources { gpu_millis: 2_000, ..Resources::cpus(10) }
+    );
+    assert_eq!(
+        skipped(&workload),
+        [("it had not ended", 1), ("it is a step of a job", 1), ("it never started", 1)]
+    );
 }
 
 #[test]
 fn on_real_nodes_a_job_is_a_gang_split_evenly() {
-    let machines = Some(read::machines(b"[[node]]\ncount = 2\ncpus = 4\ngpus = 1\nmemory = '1G'").unwrap());
+    let machines =
+        Some(read::machines(b"[[node]]\ncount = 2\ncpus = 4\ngpus = 1\nmemory = '1G'").unwrap());
     let (header, rows) = SACCT.split_once('\n').unwrap();
     let columns = Some(header.split('|').map(|name| format!("{name}%20")).collect());
     let workload = read::workload(rows.as_bytes(), read::Options { machines, columns }).unwrap();
@@ -73,11 +87,38 @@ fn a_file_reads_the_same_however_it_was_saved() {
         let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
         gzip.write_all(text.as_bytes()).unwrap();
         let utf16 = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-        let texts = [text.replace('\n', "\r\n"), format!("\u{feff}{text}"), text.replace('\n', " \t\n"), text.trim_end().into()];
-        for saved in texts.map(String::into_bytes).into_iter().chain([gzip.finish().unwrap(), utf16]) {
+        let texts = [
+            text.replace('\n', "\r\n"),
+            format!("\u{feff}{text}"),
+            text.replace('\n', " \t\n"),
+            text.trim_end().into(),
+            text.replace('\n', "\r"),
+        ];
+        for saved in
+            texts.map(String::into_bytes).into_iter().chain([gzip.finish().unwrap(), utf16])
+        {
             assert_eq!(parse(saved), parse(text));
         }
     }
+}
+
+#[test]
+fn accounting_output_reads_the_same_after_a_spreadsheet() {
+    let plain = SACCT.replace("a|b|ada", "ab|ada");
+    let quoted: String =
+        plain.lines().map(|line| format!("\"{}\"\r\n", line.replace('|', "\",\""))).collect();
+    for saved in [
+        quoted,
+        plain.replace('|', ";"),
+        plain.replace('|', "\t"),
+        plain.replace("Timelimit", "Time Limit"),
+    ] {
+        assert_eq!(parse(saved), parse(SACCT));
+    }
+    assert_eq!(parse(format!("January's jobs\n\n{SACCT}{SACCT}")).jobs.len(), 3);
+    assert_eq!(parse(SACCT.replace("gres/gpu=2", "gres/gpu:a=1,gres/gpu:b=1")), parse(SACCT));
+    let overran = parse(SACCT.replace("|10:00|1-00:00:00|", "|10:00:00|01:00:00|"));
+    assert_eq!(overran.jobs[0].work, [Work::Fixed(600 * MINUTE)]);
 }
 
 #[test]
@@ -87,8 +128,12 @@ fn what_cannot_be_read_gets_its_line_and_its_cause() {
         (SWF.replace("  2  10 ", "  2  1,0 "), "line 4: field 2, the submit time, is \"1,0\""),
         (SWF.replace("  2  10 ", "  2  NaN "), "line 4: field 2"),
         (SWF.replace("Max", "Min"), "--nodes"),
-        (SACCT.replace("2030-01-01T00:02:00", "01/02/2030"), "line 4: its submit is \"01/02/2030\""),
+        (
+            SACCT.replace("2030-01-01T00:02:00", "01/02/2030"),
+            "line 4: its submit is \"01/02/2030\"",
+        ),
         (SACCT.replace("|Submit|", "|Account|"), "line 1: it needs the field submit"),
+        (SACCT.replace("[1-2]", "[1-4000000000]"), "line 4: ranges of array indexes"),
         (SACCT.replace("|RUNNING", ""), "line 6: it has 10 fields"),
         (SACCT.split_once('\n').unwrap().1.into(), "--columns"),
         (OWN.replace("duration", "duraton"), "line 8"),

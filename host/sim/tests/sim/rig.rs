@@ -8,14 +8,21 @@ fn compile(source: Source<'_>) -> Program {
 }
 
 pub(crate) static FIFO: LazyLock<Program> = LazyLock::new(|| compile(Source::BuiltIn("fifo")));
-pub(crate) static BACKFILL: LazyLock<Program> = LazyLock::new(|| compile(Source::BuiltIn("backfill")));
-pub(crate) static FAULTY: LazyLock<Program> = LazyLock::new(|| compile(Source::Component(heddle_builtin::FAULTY)));
+pub(crate) static BACKFILL: LazyLock<Program> =
+    LazyLock::new(|| compile(Source::BuiltIn("backfill")));
+pub(crate) static FAULTY: LazyLock<Program> =
+    LazyLock::new(|| compile(Source::Component(heddle_builtin::FAULTY)));
 
 pub(crate) fn parse(text: impl AsRef<[u8]>) -> Workload {
     read::workload(text.as_ref(), read::Options::default()).unwrap()
 }
 
-pub(crate) fn try_run(workload: &Workload, program: &Program, given: &str, seed: u64) -> Result<Outcomes, RunError> {
+pub(crate) fn try_run(
+    workload: &Workload,
+    program: &Program,
+    given: &str,
+    seed: u64,
+) -> Result<Outcomes, RunError> {
     let settings = given.split_once('=').map(|(key, value)| (key.into(), value.into()));
     simulate(workload, program.start(&settings.into_iter().collect()).unwrap(), seed, |_| {})
 }

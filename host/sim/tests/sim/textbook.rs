@@ -10,7 +10,9 @@ const PROCESSORS: u64 = 16;
 fn reference(rows: &[Row], backfills: bool) -> Vec<u64> {
     let mut starts: Vec<Option<u64>> = vec![None; rows.len()];
     for now in 0.. {
-        let ends = |(row, start): (&Row, &Option<u64>)| start.is_some_and(|s| s + row.run.min(row.limit) == now);
+        let ends = |(row, start): (&Row, &Option<u64>)| {
+            start.is_some_and(|s| s + row.run.min(row.limit) == now)
+        };
         if !rows.iter().zip(&starts).any(|job| ends(job) || job.0.submit == now) {
             continue;
         }
@@ -19,10 +21,17 @@ fn reference(rows: &[Row], backfills: bool) -> Vec<u64> {
             if starts[job].is_some() {
                 continue;
             }
-            let running = rows.iter().zip(&starts).filter_map(|(row, start)| Some((row, (*start)?)));
-            let running: Vec<_> = running.filter(|(row, start)| start + row.run.min(row.limit) > now).collect();
+            let running =
+                rows.iter().zip(&starts).filter_map(|(row, start)| Some((row, (*start)?)));
+            let running: Vec<_> =
+                running.filter(|(row, start)| start + row.run.min(row.limit) > now).collect();
             let free_at = |time: u64| {
-                PROCESSORS - running.iter().filter(|(row, start)| start + row.limit > time).map(|(row, _)| row.size).sum::<u64>()
+                PROCESSORS
+                    - running
+                        .iter()
+                        .filter(|(row, start)| start + row.limit > time)
+                        .map(|(row, _)| row.size)
+                        .sum::<u64>()
             };
             let is_harmless = head.is_none_or(|(size, shadow)| {
                 backfills && (now + row.limit <= shadow || free_at(shadow) >= size + row.size)
@@ -42,8 +51,15 @@ fn reference(rows: &[Row], backfills: bool) -> Vec<u64> {
 
 fn log() -> impl Strategy<Value = Vec<Row>> {
     // Small numbers make ties common, and ties are where implementations differ.
-    let row = (0..120_u64, 1..25_u64, 1..=PROCESSORS, 1..=3_u64, 1..30_u64)
-        .prop_map(|(submit, run, size, divisor, limit)| Row { submit, run, size: size.div_ceil(divisor), limit, user: 1 });
+    let row = (0..120_u64, 1..25_u64, 1..=PROCESSORS, 1..=3_u64, 1..30_u64).prop_map(
+        |(submit, run, size, divisor, limit)| Row {
+            submit,
+            run,
+            size: size.div_ceil(divisor),
+            limit,
+            user: 1,
+        },
+    );
     prop::collection::vec(row, 1..60).prop_map(|mut rows| {
         rows.sort_by_key(|row| row.submit);
         rows
