@@ -16,6 +16,7 @@ use tokio::{
 
 const SLOTS: u32 = 8;
 const TASKS: u32 = 10_000;
+const WAITING: u32 = 100_000;
 const IN_FLIGHT: u32 = 200;
 const SAMPLES: u32 = 20;
 /// Long enough for the machine to go idle, as the peers' benchmark lets it.
@@ -23,7 +24,7 @@ const IDLE_GAP: Duration = Duration::from_millis(300);
 
 struct Site {
     client: Client,
-    _daemons: [Child; 2],
+    daemons: [Child; 2],
     home: tempfile::TempDir,
 }
 
@@ -41,7 +42,7 @@ impl Site {
         let home = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
         let agent = ["agent", "--cpus", &SLOTS.to_string()];
         let daemons = [heddle(&home, &["host"]).spawn()?, heddle(&home, &agent).spawn()?];
-        let site = Self { client: Client::connect(home.path()).await?, _daemons: daemons, home };
+        let site = Self { client: Client::connect(home.path()).await?, daemons, home };
         site.run(site.job(&["/bin/sh", "-c", "printf x >> marks"], SLOTS, "none")).await?;
         ensure!(std::fs::read(site.home.path().join("marks"))?.len() == SLOTS as usize);
         Ok(site)
@@ -66,6 +67,32 @@ impl Site {
         let ends = self.client.wait(ids).await?;
         ensure!(ends.iter().all(|end| end.state() == JobState::Succeeded), "a job failed");
         Ok(())
+    }
+
+    /// Submits jobs that cannot start, behind one that takes every slot. Gives the rate.
+    async fn fill_queue(&self, count: u32) -> Result<f64> {
+        // It ends when its folder is deleted.
+        let blocker = ["/bin/sh", "-c", "while [ -e marks ]; do sleep 1; done"];
+        self.client.submit(self.job(&blocker, SLOTS, "none")).await?;
+        let job = self.job(&["/bin/true"], 1, "none");
+        let rate =
+            per_second(count, async { self.submit_many(job, count).await.map(drop) }).await?;
+        let newest = self.client.list(ListRequest { limit: Some(1), ..Default::default() }).await?;
+        ensure!(
+            newest
+                .iter()
+                .any(|job| job.id == u64::from(count) + 2 && job.state() == JobState::Pending)
+        );
+        Ok(rate)
+    }
+
+    fn host_bytes(&self) -> Result<f64> {
+        let status = std::fs::read_to_string(format!(
+            "/proc/{}/status",
+            self.daemons[0].id().context("the host has exited")?
+        ))?;
+        let kib = status.split("VmRSS:").nth(1).and_then(|rest| rest.split_whitespace().next());
+        Ok(kib.context("no VmRSS")?.parse::<f64>()? * 1024.0)
     }
 
     async fn submit_many(&self, job: JobSpec, count: u32) -> Result<Vec<u64>> {
@@ -115,20 +142,39 @@ pub(crate) fn jobs() -> Result<f64> {
     })
 }
 
-/// The jobs wait for one that no node can hold, so that none starts.
 pub(crate) fn submissions() -> Result<f64> {
+    on_site(async |site| site.fill_queue(WAITING).await)
+}
+
+/// What the host's resident memory grows by, the policy's included.
+pub(crate) fn bytes_per_job() -> Result<f64> {
     on_site(async |site| {
-        let mut gate = site.job(&["/bin/true"], SLOTS + 1, "none");
-        gate.stages[0].gang = true;
-        let job = JobSpec {
-            after: vec![site.client.submit(gate).await?.id],
-            ..site.job(&["/bin/true"], 1, "none")
-        };
-        let count = 5 * TASKS;
-        let rate =
-            per_second(count, async { site.submit_many(job, count).await.map(drop) }).await?;
-        ensure!(site.client.list(ListRequest::default()).await?.len() == count as usize + 1);
-        Ok(rate)
+        let before = site.host_bytes()?;
+        site.fill_queue(WAITING).await?;
+        Ok((site.host_bytes()? - before) / f64::from(WAITING))
+    })
+}
+
+/// The longest that the scheduling thread takes to answer, while a swap is under way.
+pub(crate) fn swap_gap() -> Result<f64> {
+    on_site(async |site| {
+        site.fill_queue(WAITING).await?;
+        let (mut policies, mut longest) = (site.client.policies(), 0.0_f64);
+        let policy = Some(proto::set_policy_request::Policy::BuiltIn("backfill".into()));
+        let swap = tokio::spawn(async move {
+            policies.set(proto::SetPolicyRequest { policy, ..Default::default() }).await
+        });
+        // It goes on past the swap, to include the newcomer's first round.
+        let mut probes_after = 10;
+        while probes_after > 0 {
+            let began = Instant::now();
+            site.client.jobs().list_nodes(proto::Empty {}).await?;
+            longest = longest.max(began.elapsed().as_secs_f64() * 1e3);
+            probes_after -= u32::from(swap.is_finished());
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        swap.await??;
+        Ok(longest)
     })
 }
 

@@ -42,6 +42,8 @@ const BENCHMARKS: &[Benchmark] = &[
         measure: live::submissions,
         peers: &[("hyperqueue", "submit", "submits_per_s")],
     },
+    Benchmark { name: "job-memory", unit: "bytes", measure: live::bytes_per_job, peers: &[] },
+    Benchmark { name: "swap-gap", unit: "ms", measure: live::swap_gap, peers: &[] },
     Benchmark {
         name: "placement-fifo",
         unit: "µs",

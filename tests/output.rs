@@ -80,3 +80,26 @@ fn a_reader_that_stalls_holds_up_nobody() {
     assert_eq!(site.ok("run -- echo through"), "through\n");
     assert_eq!(stalled.wait_with_output().unwrap().stdout.len(), 29_999_999);
 }
+
+#[test]
+fn wait_shows_progress_on_a_terminal() {
+    use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+    let site = Site::new("", 2);
+    let id = site.submit("--tasks 3", GATE);
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let mut terminal = std::fs::File::from(openpt(flags).unwrap());
+    unlockpt(&terminal).unwrap();
+    let screen = ioctl_tiocgptpeer(&terminal, flags).unwrap();
+    let mut wait =
+        site.command(&format!("wait {id}")).env("TERM", "xterm").stderr(screen).spawn().unwrap();
+    let (mut shown, mut buffer) = (String::new(), [0; 1_024]);
+    until(|| {
+        let length = terminal.read(&mut buffer).unwrap();
+        shown += &text(&buffer[..length]);
+        shown.contains("0/3 tasks") && shown.contains("2 running")
+    });
+    site.release();
+    // Reading fails once the command has closed the terminal.
+    let _ = terminal.read_to_end(&mut Vec::new());
+    assert!(wait.wait().unwrap().success());
+}

@@ -264,3 +264,18 @@ fn an_agent_whose_folder_was_deleted_ends_its_old_tasks_before_it_joins() {
     site.start_agent("a", "");
     assert!(!is_alive(task));
 }
+
+#[test]
+fn after_the_wall_clock_goes_back_two_years_time_goes_on_and_limits_hold() {
+    let mut site = Site::new("", 1);
+    site.kill("host");
+    let store = rusqlite::Connection::open(site.path("home/heddle.db")).unwrap();
+    let sql = "UPDATE host SET clock = clock + 2 * 365 * 86400000 RETURNING clock";
+    let stored: i64 = store.query_row(sql, [], |row| row.get(0)).unwrap();
+    drop(store);
+    site.start_host();
+    let id = site.submit("--time-limit 200ms", GATE);
+    site.fails(&format!("wait {id}"), "ran past its time limit");
+    let submitted: jiff::Timestamp = site.show(id)["submitted"].as_str().unwrap().parse().unwrap();
+    assert!(submitted.as_millisecond() >= stored);
+}

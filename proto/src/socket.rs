@@ -21,6 +21,8 @@ pub const HOST_SOCKET: &str = "host.sock";
 /// that stalled logs cannot use it up and block the streams beside them.
 pub const STREAM_WINDOW: u32 = 1 << 20;
 pub const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
+/// The default of 16 KiB costs a system call for each that much of a log.
+pub const FRAME: u32 = 256 << 10;
 
 /// A socket's address holds 107 bytes, and a folder's path can be longer than that.
 /// The address is good for as long as the returned handle is open.
@@ -65,6 +67,7 @@ pub async fn dial_host(home: &Path) -> Result<Channel, tonic::transport::Error> 
     Endpoint::from_static("http://heddle")
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
+        .max_frame_size(FRAME)
         .connect_with_connector(connector)
         .await
 }

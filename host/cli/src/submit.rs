@@ -76,7 +76,13 @@ impl RunCommand {
         let client = connect().await?;
         // Caught from here on, so that no job is left behind by an early Ctrl-C.
         let mut interruptions = Interruptions::new()?;
-        let SubmitResponse { id, warnings } = submit(&client, job).await?;
+        let mut impatience = Interruptions::new()?;
+        let SubmitResponse { id, warnings } = tokio::select! {
+            response = submit(&client, job) => response?,
+            () = async { impatience.next().await; tokio::time::sleep(CANCEL_PATIENCE).await } => {
+                bail!("the host did not answer; see `heddle jobs` for whether it took the job")
+            }
+        };
         let request =
             LogsRequest { id, follow: true, every_attempt: true, ..LogsRequest::default() };
         let output = async {

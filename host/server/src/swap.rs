@@ -147,7 +147,10 @@ impl Swapper {
             let fed =
                 self.engine.call(move |engine| engine.feed(instance, &learner, choice, purpose));
             instance = match fed.await? {
-                Feed::Installed(swap) => return Ok(Some(swap)),
+                Feed::Installed(swap, replaced) => {
+                    tokio::task::spawn_blocking(|| drop(replaced));
+                    return Ok(Some(swap));
+                }
                 Feed::Obsolete => return Ok(None),
                 Feed::More(mut pupil) => {
                     off_thread(move || Ok(pupil.catch_up().map(|()| pupil)?)).await?

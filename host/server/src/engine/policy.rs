@@ -53,7 +53,8 @@ pub(crate) enum Purpose {
 pub(crate) enum Feed {
     /// Let it catch up, and feed it again.
     More(Box<Instance>),
-    Installed(Swap),
+    /// With the instance that it replaced, which is slow to free.
+    Installed(Swap, Option<Box<Instance>>),
     /// The policy that it was to recover is no longer the one needed.
     Obsolete,
 }
@@ -226,7 +227,7 @@ impl Engine {
             learner.extra_steps += 1;
             return Ok(Feed::More(instance));
         }
-        self.install(instance, choice, purpose).map(Feed::Installed)
+        self.install(instance, choice, purpose)
     }
 
     fn install(
@@ -234,7 +235,7 @@ impl Engine {
         instance: Box<Instance>,
         choice: Choice,
         purpose: Purpose,
-    ) -> Result<Swap, Error> {
+    ) -> Result<Feed, Error> {
         let lineage = &mut self.policy.lineage;
         let swap = Swap {
             name: choice.name.clone(),
@@ -259,8 +260,8 @@ impl Engine {
             self.store.save_lineage(lineage)?;
         }
         tracing::info!("policy {} is running", swap.name.escape_debug());
-        self.policy.active = Some((instance, self.cluster.now()));
-        Ok(swap)
+        let replaced = self.policy.active.replace((instance, self.cluster.now()));
+        Ok(Feed::Installed(swap, replaced.map(|(instance, _)| instance)))
     }
 
     /// Call between batches.

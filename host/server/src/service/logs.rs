@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    ops::Range,
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
@@ -15,7 +16,7 @@ use super::Services;
 use crate::{
     Error,
     output_path::Destination,
-    store::read::{self, LoggedAttempt, StageInJob},
+    store::read::{self, LoggedAttempt, StageInJob, StageOutline},
 };
 
 const AGENT_PATIENCE: Duration = Duration::from_secs(30);
@@ -128,20 +129,23 @@ impl Reader {
     }
 
     /// The stages and tasks that were asked for.
-    fn select(&self, outline: &[(String, u32)]) -> Result<Vec<(u32, std::ops::Range<u32>)>, Error> {
+    fn select(&self, outline: &[StageOutline]) -> Result<Vec<(u32, Range<u32>)>, Error> {
         let LogsRequest { id, stage, task, .. } = &self.request;
-        let named = |name: &String| stage.as_ref().is_none_or(|wanted| wanted == name);
-        let stages: Vec<_> = (0..).zip(outline).filter(|(_, (name, _))| named(name)).collect();
-        let Some(most) = stages.iter().map(|(_, (_, tasks))| *tasks).max() else {
-            let names: Vec<_> = outline.iter().map(|(name, _)| &**name).take(20).collect();
+        let is_named = |(_, found): &(u32, &StageOutline)| {
+            stage.as_ref().is_none_or(|name| *name == found.name)
+        };
+        let mut stages: Vec<_> = (0..).zip(outline).filter(is_named).collect();
+        let Some(most) = stages.iter().map(|(_, found)| found.tasks).max() else {
+            let names: Vec<_> = outline.iter().map(|found| &*found.name).take(20).collect();
             let (stage, names) = (stage.as_deref().unwrap_or_default(), names.join(", "));
             return Err(Error::Invalid(format!("job {id} has no stage {stage:?}, only {names}")));
         };
         if let Some(task) = task.filter(|task| *task >= most) {
             return Err(Error::Invalid(format!("there is no task {task}, only 0 to {}", most - 1)));
         }
+        stages.retain(|(_, found)| !found.was_skipped);
         let range = |tasks: u32| task.map_or(0..tasks, |task| task..tasks.min(task + 1));
-        Ok(stages.into_iter().map(|(position, (_, tasks))| (position, range(*tasks))).collect())
+        Ok(stages.into_iter().map(|(position, found)| (position, range(found.tasks))).collect())
     }
 
     /// Whether the task had the attempt that was asked for. `None` if it never started.

@@ -56,6 +56,7 @@ impl Services {
         Server::builder()
             .initial_stream_window_size(socket::STREAM_WINDOW)
             .initial_connection_window_size(socket::CONNECTION_WINDOW)
+            .max_frame_size(socket::FRAME)
             .http2_keepalive_interval(Some(std::time::Duration::from_secs(20)))
             .http2_keepalive_timeout(Some(std::time::Duration::from_secs(20)))
             .add_service(JobsServer::new(self.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))

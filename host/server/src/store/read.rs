@@ -226,10 +226,21 @@ pub(crate) fn stage(db: &Connection, ask: AskId) -> Result<StageInJob> {
     })
 }
 
-/// Each stage's name and number of tasks.
-pub(crate) fn outline(db: &Connection, id: JobId) -> Result<Vec<(String, u32)>, Error> {
+pub(crate) struct StageOutline {
+    pub(crate) name: String,
+    pub(crate) tasks: u32,
+    pub(crate) was_skipped: bool,
+}
+
+pub(crate) fn outline(db: &Connection, id: JobId) -> Result<Vec<StageOutline>, Error> {
     job_row(db, id, |_| Ok(()))?;
-    Ok(columns::stages(db, id)?.into_iter().map(|(s, _)| (s.name, s.tasks.unwrap_or(1))).collect())
+    let outline = |(position, (stage, progress)): (u32, (proto::Stage, Progress))| {
+        let (tasks, sql) = (stage.tasks.unwrap_or(1), "SELECT 1 FROM attempts WHERE ask = ?");
+        let was_skipped = progress.cancelled == tasks
+            && one(db, sql, [AskId::new(id, position).0], |_| Ok(()))?.is_none();
+        Ok(StageOutline { name: stage.name, tasks, was_skipped })
+    };
+    (0..).zip(columns::stages(db, id)?).map(outline).collect()
 }
 
 pub(crate) fn environment(db: &Connection, job: JobId) -> Result<Vec<u8>> {
