@@ -72,13 +72,8 @@ fn split_policy(text: &str) -> (&str, &str) {
     text.split_once(':').filter(|(_, own)| own.contains('=')).unwrap_or((text, ""))
 }
 
-/// `shared` settings go to the policy if it has them. Those that it took are added to `taken`.
-fn start(
-    sandbox: &Sandbox,
-    text: &str,
-    shared: &Settings,
-    taken: &mut Vec<String>,
-) -> Result<Instance> {
+/// `shared` settings go to the policy if it has them.
+fn start(sandbox: &Sandbox, text: &str, shared: &Settings) -> Result<Instance> {
     let (name, own) = split_policy(text);
     let program = match policy::named(name)? {
         Policy::BuiltIn(name) => sandbox.compile(Source::BuiltIn(&name)),
@@ -86,7 +81,6 @@ fn start(
     }?;
     let (manifest, mut settings) = (program.manifest()?, shared.clone());
     settings.retain(|key, _| manifest.settings.iter().any(|setting| setting.name == *key));
-    taken.extend(settings.keys().cloned());
     settings.extend(own.split_terminator(',').map(input::pair).collect::<Result<Vec<_>>>()?);
     Ok(program.start(&settings)?)
 }
@@ -166,16 +160,17 @@ impl SimCommand {
         if names.is_empty() {
             names.extend(heddle_builtin::POLICIES.iter().map(|(name, _)| name.to_string()));
         }
-        let (shared, mut taken) = (self.settings.iter().cloned().collect(), Vec::new());
+        let shared: Settings = self.settings.iter().cloned().collect();
         let start = |name: String| {
-            let instance = start(&sandbox, &name, &shared, &mut taken)
-                .with_context(|| format!("policy {name}"))?;
+            let instance =
+                start(&sandbox, &name, &shared).with_context(|| format!("policy {name}"))?;
             Ok((name, instance))
         };
         let policies = names.into_iter().map(start).collect::<Result<Vec<_>>>()?;
-        if let Some(unused) = shared.keys().find(|key| !taken.contains(key)) {
-            let known =
-                terminal::joined(policies.iter().flat_map(|(_, policy)| policy.settings().keys()));
+        let known: Vec<_> =
+            policies.iter().flat_map(|(_, policy)| policy.settings().keys()).collect();
+        if let Some(unused) = shared.keys().find(|key| !known.contains(key)) {
+            let known = terminal::joined(known);
             anyhow::bail!("no policy here has the setting {unused:?}; the settings are: {known}");
         }
         Ok(policies)

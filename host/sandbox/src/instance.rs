@@ -198,6 +198,11 @@ impl Instance {
         self.wake_at
     }
 
+    /// Whether something changed since the last round, or the time that it asked for has come.
+    pub fn is_due(&self, cluster: &Cluster) -> bool {
+        cluster.needs_round() || self.wake_at.is_some_and(|at| at <= cluster.now())
+    }
+
     /// When [`Self::check_for_stall`] next has something to do.
     pub fn next_stall_check(&self) -> Instant {
         self.stall.next_look()

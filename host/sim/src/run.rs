@@ -173,7 +173,7 @@ impl Simulation<'_> {
         while self.next_arrival().is_some_and(|at| at <= now) {
             self.submit()?;
         }
-        if self.cluster.needs_round() || self.policy.wake_at().is_some_and(|at| at <= now) {
+        if self.policy.is_due(&self.cluster) {
             self.tell_policy();
             self.policy.schedule(&mut self.cluster).map_err(|fault| self.failure(fault))?;
             self.record_effects();

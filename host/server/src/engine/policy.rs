@@ -149,7 +149,7 @@ impl Engine {
 
     pub(super) fn run_policy(&mut self) {
         self.with_policy(|instance, cluster| {
-            if cluster.needs_round() || instance.wake_at().is_some_and(|at| at <= cluster.now()) {
+            if instance.is_due(cluster) {
                 instance.schedule(cluster)?;
             }
             Ok(())
