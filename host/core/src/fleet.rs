@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, ops::Index, sync::Arc};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{
     Constraint, Name, Node, NodeId, NodeSpec, NodeState,
@@ -26,6 +26,8 @@ pub(crate) struct Fleet {
     pub(crate) mix: Mix,
     /// Some node has had GPUs.
     pub(crate) has_gpus: bool,
+    /// Those whom some node has singled out. All others' asks share their shapes.
+    pub(crate) named_users: FxHashSet<Name>,
 }
 
 impl Index<NodeId> for Fleet {

@@ -26,12 +26,45 @@ pub struct NodeSpec {
     pub capacity: Resources,
     /// Empty if they are all alike, sound, and known only by their number.
     pub gpus: Arc<[Gpu]>,
+    pub users: Users,
 }
+
+/// Whose jobs a node runs.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub enum Users {
+    #[default]
+    All,
+    AllBut(Name),
+    Only(Name),
+}
+
+impl Users {
+    pub(crate) fn named(&self) -> Option<&Name> {
+        match self {
+            Self::All => None,
+            Self::AllBut(user) | Self::Only(user) => Some(user),
+        }
+    }
+
+    pub(crate) fn include(&self, user: &str) -> bool {
+        match self {
+            Self::All => true,
+            Self::AllBut(other) => **other != *user,
+            Self::Only(only) => **only == *user,
+        }
+    }
+}
+
+/// The key of the constraint that a job's user puts on its nodes. No label can have it.
+pub(crate) const USER: &str = "";
 
 impl NodeSpec {
     pub fn check(&self) -> Result<(), SpecError> {
         SpecError::count("length of a node's name", self.name.len(), 1, limits::TEXT)?;
         SpecError::count("length of a rack's name", self.rack.len(), 0, limits::TEXT)?;
+        if let Some(user) = self.users.named() {
+            SpecError::count("length of a user's name", user.len(), 1, limits::TEXT)?;
+        }
         check_pairs("labels", self.labels.iter().map(|(key, value)| (&**key, &**value)))?;
         SpecError::count("GPUs described", self.gpus.len(), 0, limits::GPUS_DESCRIBED)?;
         for gpu in self.gpus.iter() {
@@ -53,6 +86,7 @@ impl NodeSpec {
 
     pub(crate) fn meets(&self, constraint: &Constraint) -> bool {
         let value = match &*constraint.key {
+            USER => return self.users.include(&constraint.values),
             "node" => Some(&self.name),
             "rack" => Some(&self.rack),
             key => self.labels.iter().find(|(k, _)| **k == *key).map(|(_, value)| value),

@@ -9,8 +9,9 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::{
-    AskId, Constraint, Instant, Node, NodeId, Resources, ShapeId, StageSpec,
+    AskId, Constraint, Instant, Name, Node, NodeId, Resources, ShapeId, StageSpec,
     fleet::Fleet,
+    node::USER,
     pool::{Order, PoolId},
     resources::Room,
 };
@@ -38,17 +39,19 @@ pub(crate) struct Need {
     pub(crate) constraints: Box<[Constraint]>,
     pub(crate) prefer: Box<[Constraint]>,
     pub(crate) layout: Layout,
+    /// Empty unless some node singles the user out.
+    pub(crate) user: Name,
 }
 
 impl Need {
-    fn of(ask: AskId, spec: &StageSpec, queue_nodes: &[Constraint]) -> Self {
+    fn of(ask: AskId, spec: &StageSpec, queue_nodes: &[Constraint], user: Name) -> Self {
         let layout = match (spec.gang && spec.tasks > 1, spec.tasks_per_node) {
             (true, per_node) => Layout::Gang { members: spec.tasks, per_node },
             (false, Some(per_node)) => Layout::Capped { ask, per_node },
             (false, None) => Layout::Free,
         };
         let constraints = spec.node_constraints().chain(queue_nodes.iter().cloned()).collect();
-        Self { each: spec.each.clone(), constraints, prefer: spec.prefer.clone(), layout }
+        Self { each: spec.each.clone(), constraints, prefer: spec.prefer.clone(), layout, user }
     }
 
     /// How many tasks must start together.
@@ -206,25 +209,29 @@ impl Shapes {
         ask: AskId,
         spec: &StageSpec,
         queue_nodes: &[Constraint],
+        user: &str,
         fleet: &mut Fleet,
     ) -> ShapeId {
-        let id = *self.ids.entry(Need::of(ask, spec, queue_nodes)).or_insert_with_key(|need| {
-            let mut shape = Shape {
-                need: need.clone(),
-                pool: fleet.acquire_pool(&need.constraints),
-                preferred: (!need.prefer.is_empty()).then(|| fleet.acquire_pool(&need.prefer)),
-                skipping: None,
-                waiting: BTreeSet::new(),
-                holdable: false,
-                present: FxHashMap::default(),
-                shortlist: None,
-                users: 0,
-            };
-            shape.holdable = shape.could_be_held(fleet);
-            self.last_id += 1;
-            self.all.insert(ShapeId(self.last_id), shape);
-            ShapeId(self.last_id)
-        });
+        let user = fleet.named_users.get(user).cloned().unwrap_or_default();
+        let id =
+            *self.ids.entry(Need::of(ask, spec, queue_nodes, user)).or_insert_with_key(|need| {
+                let user = Constraint { key: USER.into(), values: need.user.clone() };
+                let mut shape = Shape {
+                    need: need.clone(),
+                    pool: fleet.acquire_pool(&[&need.constraints[..], &[user]].concat()),
+                    preferred: (!need.prefer.is_empty()).then(|| fleet.acquire_pool(&need.prefer)),
+                    skipping: None,
+                    waiting: BTreeSet::new(),
+                    holdable: false,
+                    present: FxHashMap::default(),
+                    shortlist: None,
+                    users: 0,
+                };
+                shape.holdable = shape.could_be_held(fleet);
+                self.last_id += 1;
+                self.all.insert(ShapeId(self.last_id), shape);
+                ShapeId(self.last_id)
+            });
         self[id].users += 1;
         id
     }

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use super::{Cluster, SavedStage, Upset, journal::Note};
 use crate::{
-    AdmissionError, AskId, Cancellation, Effect, Event, Instant, JobId, JobSpec, JobView, Outcome,
-    SpecError, Verdict,
+    AdmissionError, AskId, Cancellation, Effect, Event, Instant, JobId, JobSpec, JobView, Name,
+    Outcome, SpecError, Verdict,
     job::{Job, Stage},
 };
 
@@ -53,6 +53,7 @@ impl Cluster {
                     AskId::new(id, index),
                     &spec,
                     &queue.settings.nodes,
+                    &owner.user,
                     &mut self.fleet,
                 ),
                 spec,
@@ -128,6 +129,10 @@ impl Cluster {
         self.needs_round = true;
         self.notes.push(Note::Job(id));
         self.asks_of(id).for_each(|ask| self.touch(ask));
+    }
+
+    pub fn owner(&self, job: JobId) -> Option<&Name> {
+        self.jobs.get(&job).map(|job| &job.view.owner.user)
     }
 
     pub fn stage_count(&self, job: JobId) -> usize {

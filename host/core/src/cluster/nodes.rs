@@ -1,11 +1,11 @@
 //! Nodes joining, falling silent and being given up.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use super::{Cluster, Upset};
 use crate::{
-    Event, Exit, JobSpec, NodeId, NodeSpec, NodeState, Report, Resources, SpecError, WHOLE_GPU,
-    limits, resources::Room,
+    Event, Exit, JobSpec, Name, NodeId, NodeSpec, NodeState, Report, Resources, SpecError,
+    WHOLE_GPU, limits, resources::Room,
 };
 
 impl Cluster {
@@ -13,6 +13,7 @@ impl Cluster {
     /// It is unreachable until [`Self::node_ready`].
     pub fn describe_node(&mut self, spec: NodeSpec) -> Result<NodeId, SpecError> {
         spec.check()?;
+        spec.users.named().into_iter().for_each(|user| self.single_out(user));
         let spec = Arc::new(spec);
         let id = self.fleet.find(&spec.name).unwrap_or_else(|| self.fleet.add(spec.clone()));
         self.set_node_state(id, NodeState::Unreachable { since: self.now });
@@ -24,6 +25,20 @@ impl Cluster {
         (node.kind, node.welcome) = (spec.kind(), Default::default());
         (node.shrunk, node.free, node.spec) = (free.is_overdrawn(), free, spec);
         Ok(id)
+    }
+
+    /// Gives the user's asks shapes of their own, from now on.
+    fn single_out(&mut self, user: &Name) {
+        if !self.fleet.named_users.insert(user.clone()) {
+            return;
+        }
+        let jobs = self.job_order.iter().copied().filter(|&job| self.owner(job) == Some(user));
+        let jobs: BTreeSet<_> = jobs.collect();
+        self.break_promises(|promise| jobs.contains(&promise.ask.job()));
+        for job in jobs {
+            self.reshape(job);
+            self.job_changed(job);
+        }
     }
 
     /// Gives each stage that asks only for GPU memory the share that this is of the smallest GPU that

@@ -84,13 +84,18 @@ impl Cluster {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         let old_nodes = &old.queue(job.seat).settings.nodes;
         job.seat = enter(&mut self.ledger, job);
-        let nodes = &self.ledger.queue(job.seat).settings.nodes;
-        if nodes == old_nodes {
-            return;
+        if self.ledger.queue(job.seat).settings.nodes != *old_nodes {
+            self.reshape(id);
         }
+    }
+
+    /// Call when the nodes that the job's queue or user may use have changed.
+    pub(super) fn reshape(&mut self, id: JobId) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        let (nodes, user) = (&self.ledger.queue(job.seat).settings.nodes, &job.view.owner.user);
         for (index, stage) in (0..).zip(&mut job.stages).filter(|(_, stage)| !stage.closed) {
             let ask = AskId::new(id, index);
-            let shape = self.shapes.acquire(ask, &stage.spec, nodes, &mut self.fleet);
+            let shape = self.shapes.acquire(ask, &stage.spec, nodes, user, &mut self.fleet);
             for attempt in stage.running.iter().filter_map(|id| self.attempts.get(id)) {
                 self.shapes[stage.shape].count_presence(attempt.node, -1);
                 self.shapes[shape].count_presence(attempt.node, 1);

@@ -109,7 +109,13 @@ impl Cluster {
         let seat = self.ledger.seat(&job.queue, &job.owner.user);
         let wait = job.stages.iter().find_map(|stage| {
             let nodes = &self.ledger.queue(seat).settings.nodes;
-            let id = self.shapes.acquire(AskId::default(), stage, nodes, &mut self.fleet);
+            let id = self.shapes.acquire(
+                AskId::default(),
+                stage,
+                nodes,
+                &job.owner.user,
+                &mut self.fleet,
+            );
             let wait = self.why_never(seat, stage, &self.shapes[id]);
             self.shapes.release(id, &mut self.fleet);
             wait
@@ -201,16 +207,24 @@ impl Cluster {
         if let Some(node) = drained.filter(|_| shape.need.members() == 1) {
             return Wait::Drained(node.spec.name.clone());
         }
-        if self.nodes().iter().all(|node| node.state != NodeState::Ready) {
+        let ready = || self.nodes().iter().filter(|node| node.state == NodeState::Ready);
+        if ready().next().is_none() {
             return Wait::NoNodeReady;
         }
         let (need, each) = (&shape.need, &shape.need.each);
+        if !ready().any(|node| node.spec.users.include(&need.user)) {
+            let cause = "no ready node runs this user's jobs; `heddle nodes` says whose each runs";
+            return Wait::TooLarge(cause.into());
+        }
+        let is_welcome = ready().all(|node| node.spec.users.include(&need.user));
+        let open = if is_welcome { "" } else { " that runs this user's jobs" };
         let pool = &self.fleet.pools[shape.pool.0];
         let sizes: Vec<_> = pool.nodes().map(|node| &*self.fleet[node].spec).collect();
         if sizes.is_empty() {
-            return Wait::TooLarge(format!("no ready node has {}", list(&need.constraints)));
+            return Wait::TooLarge(format!("no ready node{open} has {}", list(&need.constraints)));
         }
         let among = if need.constraints.is_empty() { "node" } else { "matching node" };
+        let among = format!("{among}{open}");
         let short = |amount: &dyn Fn(&Resources) -> u64, show: &dyn Fn(u64) -> String| {
             let most = sizes.iter().map(|size| amount(&size.capacity)).max().unwrap_or(0);
             let (wanted, has) = (show(amount(each)), show(most));
