@@ -2,14 +2,14 @@
 
 use std::error::Error;
 
-const FILES: [&str; 4] = ["job", "client", "agent", "supervisor"];
+const FILES: [&str; 5] = ["job", "client", "access", "agent", "supervisor"];
 
 const REPORTS: &str = "Resources Gpu TaskCounts Job StageStatus Attempt JobDetail Node JobEnd \
     Explanation PolicySetting PolicyInfo PolicyFault HeldJob PolicyStatus Swap SubmitResponse \
-    Queue QueueChanges QueueFile";
+    Queue QueueChanges QueueFile Identity Token NewToken AuditEntry";
 const STATES: &str = "Job.state StageStatus.state JobEnd.state Explanation.state";
 const TIMES: &str = "Job.submitted Job.started Job.ended Job.deadline Attempt.started \
-    Attempt.ended PolicyFault.at PolicyStatus.since";
+    Attempt.ended PolicyFault.at PolicyStatus.since Token.created Token.expires AuditEntry.at";
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=heddle");
@@ -18,7 +18,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut builder = tonic_prost_build::configure()
         .btree_map(".")
         .bytes(".")
-        .field_attribute(".heddle.v1.JobDetail.job", "#[serde(flatten)]");
+        .field_attribute(".heddle.v1.JobDetail.job", "#[serde(flatten)]")
+        .field_attribute(".heddle.v1.NewToken.about", "#[serde(flatten)]");
     for path in paths(REPORTS) {
         builder = builder.type_attribute(path, "#[derive(serde::Serialize)]");
     }

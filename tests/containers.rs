@@ -135,6 +135,33 @@ fn a_container_has_the_folder_its_mounts_and_only_its_own_variables_and_no_privi
 }
 
 #[test]
+fn another_users_container_runs_as_them_and_mounts_only_what_they_can_open() {
+    let Some(mut dock) = Dock::new() else { return };
+    dock.site.open_to_all();
+    dock.site.run(
+        "",
+        "umask 022; mkdir -p locked/inner shown; chmod 700 locked; ln -s locked/inner link",
+    );
+    let by_nobody = |flags: &str, script: &str| {
+        let run = dock.site.command(&format!("run {IMAGE} {flags} -- sh -c '{script}'"));
+        through(&words("setpriv --reuid nobody --regid 65534 --clear-groups"), run)
+    };
+    let script = "id -u; touch mine; echo 1 > $HEDDLE_PROGRESS; ls -d /shown";
+    assert_eq!(ok(by_nobody("--mount shown:/shown", script)), "65534\n/shown\n");
+    assert_eq!(
+        std::os::unix::fs::MetadataExt::uid(&dock.site.path("mine").metadata().unwrap()),
+        65_534
+    );
+    fails(by_nobody("--mount link", "true"), "Permission denied");
+    // The engine must not make a mount point, as root, where the user could not.
+    fails(by_nobody("--mount shown:/shown --mount mine:/shown/new", "true"), "ead-only");
+    assert!(!dock.site.path("shown/new").exists());
+    let folder = dock.site.path("").file_name().unwrap().to_string_lossy().into_owned();
+    assert!(!fs::read_to_string("/proc/self/mountinfo").unwrap().contains(&folder));
+    dock.assert_none_is_left();
+}
+
+#[test]
 fn a_container_is_limited_measured_and_stopped_as_a_process_is() {
     let Some(dock) = Dock::new() else { return };
     let site = &dock.site;

@@ -8,7 +8,7 @@ fn the_demo_runs_to_its_end() {
 }
 
 #[test]
-fn up_serves_only_its_owner_and_takes_its_agent_down_with_it() {
+fn up_keeps_its_files_private_and_takes_its_agent_down_with_it() {
     let mut site = Site::empty();
     for _ in 0..2 {
         site.start("up", site.command("up --name box --cpus 3 --label disk=ssd"));
@@ -16,7 +16,7 @@ fn up_serves_only_its_owner_and_takes_its_agent_down_with_it() {
         assert_eq!(site.ok("run --cpus 3 --constraint disk=ssd -- printenv HEDDLE_NODE"), "box\n");
         site.kill("up");
     }
-    for file in ["host.sock", "heddle.db", "heddle.db-wal", "agents"] {
+    for file in ["heddle.db", "heddle.db-wal", "agents"] {
         assert_eq!(
             fs::metadata(site.path("home").join(file)).unwrap().permissions().mode() & 0o077,
             0

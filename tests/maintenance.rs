@@ -141,3 +141,22 @@ fn old_jobs_are_deleted_and_ended_ones_environments_erased_while_live_ones_keep_
     let count = |sql| store.query_row(sql, [], |row| row.get::<_, i64>(0)).unwrap();
     assert_eq!(count("SELECT count(*) FROM attempts WHERE ask >> 20 = 1"), 0);
 }
+
+#[test]
+fn a_task_runs_on_through_an_upgrade_of_its_agent() {
+    let mut site = Site::host("");
+    site.open_to_all();
+    site.start_agent("a", "--cpus 2");
+    let run = site.spawn(&format!("run -- sh -c 'echo mark | tee -a marks; {GATE}; exit 7'"));
+    until(|| !site.read("marks").is_empty());
+    site.run("", "cp heddle new && mv new heddle");
+    let program = || std::fs::read_link(format!("/proc/{}/exe", site.pid("a"))).unwrap();
+    assert_ne!(program(), site.path("heddle"));
+    signal(site.pid("a"), Signal::USR2);
+    until(|| program() == site.path("heddle"));
+    site.run("", "true");
+    site.release();
+    let output = run.wait_with_output().unwrap();
+    assert_eq!((output.status.code(), &*text(&output.stdout)), (Some(7), "mark\n"));
+    site.assert_marks("marks", ["mark"]);
+}

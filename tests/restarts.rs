@@ -157,7 +157,7 @@ fn a_repeated_submission_makes_one_job_across_a_restart() {
         site.kill("host");
         site.start_host();
         tokio::runtime::Runtime::new().unwrap().block_on(async {
-            let client = heddle_client::Client::connect(&site.path("home")).await.unwrap();
+            let client = heddle_client::Client::connect(&*site.path("home")).await.unwrap();
             client
                 .jobs()
                 .submit(SubmitRequest { job: job.clone(), key: key.into() })

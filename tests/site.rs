@@ -4,6 +4,7 @@ use std::{
     collections::BTreeMap,
     fs,
     io::{self, Write},
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     process::{Child, Command, Output, Stdio},
     time::{Duration, Instant},
@@ -11,6 +12,8 @@ use std::{
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
+
+use crate::postgres::Postgres;
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -53,9 +56,49 @@ pub(crate) fn is_alive(pid: u32) -> bool {
     fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
 }
 
+#[track_caller]
+pub(crate) fn ok(mut command: Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{:?}: {}", command.get_args(), text(&output.stderr));
+    text(&output.stdout)
+}
+
+#[track_caller]
+pub(crate) fn fails(mut command: Command, cause: &str) {
+    let output = command.output().unwrap();
+    let message = text(&output.stderr);
+    assert!(
+        !output.status.success() && message.contains(cause),
+        "{:?}: {message}",
+        command.get_args()
+    );
+}
+
+/// The command, run by a program that ends by executing its last arguments.
+pub(crate) fn through(wrapper: &[String], command: Command) -> Command {
+    let Some((program, args)) = wrapper.split_first() else { return command };
+    let mut outer = Command::new(program);
+    outer.args(args).arg(command.get_program()).args(command.get_args()).stdin(Stdio::null());
+    for (key, value) in command.get_envs() {
+        match value {
+            Some(value) => outer.env(key, value),
+            None => outer.env_remove(key),
+        };
+    }
+    outer.current_dir(command.get_current_dir().unwrap_or(Path::new("/")));
+    outer
+}
+
+pub(crate) fn words(line: &str) -> Vec<String> {
+    shlex::split(line).unwrap()
+}
+
 pub(crate) struct Site {
     folder: tempfile::TempDir,
     daemons: BTreeMap<String, Child>,
+    program: PathBuf,
+    /// With HEDDLE_TEST_POSTGRES set, hosts keep their state here.
+    database: Option<Postgres>,
 }
 
 impl Site {
@@ -63,12 +106,19 @@ impl Site {
         // Longer than a socket's address, which must not matter.
         let folder = tempfile::Builder::new().prefix(&"heddle-test-".repeat(10)).tempdir().unwrap();
         fs::create_dir(folder.path().join("home")).unwrap();
-        Self { folder, daemons: BTreeMap::new() }
+        Self {
+            folder,
+            daemons: BTreeMap::new(),
+            program: env!("CARGO_BIN_EXE_heddle").into(),
+            database: None,
+        }
     }
 
     /// A host, and no agent.
     pub(crate) fn host(config: &str) -> Self {
         let mut site = Self::empty();
+        site.database =
+            std::env::var_os("HEDDLE_TEST_POSTGRES").and_then(|_| Postgres::new(&[], ""));
         site.write("home/config.toml", config);
         site.start_host();
         site
@@ -79,6 +129,62 @@ impl Site {
         let mut site = Self::host(config);
         site.start_agent("a", &format!("--cpus {cpus}"));
         site
+    }
+
+    /// Lets other users work in the folder, and run the program.
+    pub(crate) fn open_to_all(&mut self) {
+        fs::set_permissions(self.folder.path(), PermissionsExt::from_mode(0o1777)).unwrap();
+        let copy = self.path("heddle");
+        if fs::hard_link(&self.program, &copy).is_err() {
+            // Another thread's child could inherit a file that this process has open for writing.
+            assert!(Command::new("cp").arg(&self.program).arg(&copy).status().unwrap().success());
+        }
+        self.program = copy;
+    }
+
+    /// Starts a host that listens on loopback, and gives its address.
+    pub(crate) fn start_listening(&mut self, name: &str, mut command: Command) -> String {
+        let before = self.read(&format!("{name}.log")).len();
+        command.args(["--listen", "127.0.0.1:0"]);
+        self.start(name, command);
+        let address = || {
+            Some(
+                self.read(&format!("{name}.log"))[before..]
+                    .split_once(", and at ")?
+                    .1
+                    .split_once('\n')?
+                    .0
+                    .to_owned(),
+            )
+        };
+        until(|| address().is_some());
+        address().unwrap()
+    }
+
+    /// As on another machine, whose `HEDDLE_HOME` is the folder of this name.
+    pub(crate) fn on(&self, machine: &str, line: &str) -> Command {
+        let mut command = self.command(line);
+        command.env("HEDDLE_HOME", self.path(machine));
+        command
+    }
+
+    pub(crate) fn token(&self, flags: &str) -> String {
+        self.ok(&format!("token create {flags}")).trim().into()
+    }
+
+    pub(crate) fn bearing(&self, token: &str, line: &str) -> Command {
+        let mut command = self.on("nowhere", line);
+        command.env("HEDDLE_TOKEN", token);
+        command
+    }
+
+    /// Waits for a daemon to give up, and checks why it did.
+    #[track_caller]
+    pub(crate) fn exits(&mut self, name: &str, cause: &str) {
+        until(|| self.daemons.get_mut(name).unwrap().try_wait().unwrap().is_some());
+        let (status, log) =
+            (self.daemons.remove(name).unwrap().wait().unwrap(), self.read(&format!("{name}.log")));
+        assert!(!status.success() && log.contains(cause), "{log}");
     }
 
     pub(crate) fn path(&self, name: impl AsRef<Path>) -> PathBuf {
@@ -105,12 +211,16 @@ impl Site {
 
     /// `line` is split as a shell would split it.
     pub(crate) fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_heddle"));
+        let mut command = Command::new(&self.program);
+        command.envs(self.database.iter().map(|database| ("HEDDLE_STORE", database.url())));
         command
             .args(shlex::split(line).unwrap())
             .current_dir(self.folder.path())
             .stdin(Stdio::null());
-        command.env("HEDDLE_HOME", self.path("home")).env_remove("HEDDLE_HOST");
+        command
+            .env("HEDDLE_HOME", self.path("home"))
+            .env_remove("HEDDLE_HOST")
+            .env_remove("HEDDLE_TOKEN");
         // The machine's own GPUs and container engine are left alone.
         command.env("CUDA_VISIBLE_DEVICES", "").env("DOCKER_HOST", "none");
         command
@@ -127,16 +237,12 @@ impl Site {
     /// The standard output of a command that must succeed.
     #[track_caller]
     pub(crate) fn ok(&self, line: &str) -> String {
-        let output = self.output(line);
-        assert!(output.status.success(), "{line}: {}", text(&output.stderr));
-        text(&output.stdout)
+        ok(self.command(line))
     }
 
     #[track_caller]
     pub(crate) fn fails(&self, line: &str, cause: &str) {
-        let output = self.output(line);
-        let message = text(&output.stderr);
-        assert!(!output.status.success() && message.contains(cause), "{line}: {message}");
+        fails(self.command(line), cause)
     }
 
     #[track_caller]
@@ -234,7 +340,9 @@ impl Drop for Site {
         for name in Vec::from_iter(self.daemons.keys().cloned()) {
             self.kill(&name);
             if std::thread::panicking() {
-                eprintln!("--- {name}\n{}", self.read(&format!("{name}.log")));
+                let log = self.read(&format!("{name}.log"));
+                let lines = Vec::from_iter(log.lines());
+                eprintln!("--- {name}\n{}", lines[lines.len().saturating_sub(20)..].join("\n"));
             }
         }
     }

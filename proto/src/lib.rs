@@ -1,9 +1,14 @@
 //! Heddle's protocol, `heddle.v1`, and the conventions that both of its ends share.
 
+pub mod account;
 pub mod folder;
 mod json;
+pub mod member;
 pub mod program;
+pub mod route;
 pub mod socket;
+pub mod tls;
+pub mod token;
 
 #[allow(clippy::large_enum_variant, reason = "generated")]
 mod generated {
@@ -12,8 +17,9 @@ mod generated {
 
 pub use generated::*;
 
-/// Host and agent must agree on this.
+/// Both ends of a connection must agree on this. Their releases may differ.
 pub const PROTOCOL: u32 = 1;
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The label of a node that can run containers. Its value is one of [`ENGINES`].
 pub const ENGINE_LABEL: &str = "container-engine";
 pub const ENGINES: [&str; 2] = ["docker", "podman"];
@@ -65,4 +71,15 @@ impl TaskCounts {
     pub fn ended(&self) -> u64 {
         self.succeeded + self.failed + self.cancelled
     }
+}
+
+/// Whether it can name a node or a relay, and so a folder.
+pub fn is_plain_name(name: &str) -> bool {
+    name.chars().all(|c| c.is_alphanumeric() || "._-".contains(c))
+        && name.len() <= 200
+        && !name.trim_matches('.').is_empty()
+}
+
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }

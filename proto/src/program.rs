@@ -6,6 +6,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use rustix::fs::{Access, AtFlags, CWD, accessat};
+
 use crate::variables;
 
 /// For a task whose environment has no `PATH`.
@@ -19,6 +21,6 @@ pub fn find(name: &Path, cwd: &Path, environment: &[u8]) -> Option<PathBuf> {
     let search = variables(environment).filter(|(key, _)| *key == b"PATH").last();
     let search = OsStr::from_bytes(search.map_or(DEFAULT_PATH, |(_, value)| value));
     std::env::split_paths(search).map(|folder| cwd.join(folder).join(name)).find(|path| {
-        rustix::fs::access(path, rustix::fs::Access::EXEC_OK).is_ok() && path.is_file()
+        path.is_file() && accessat(CWD, path, Access::EXEC_OK, AtFlags::EACCESS).is_ok()
     })
 }

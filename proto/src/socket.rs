@@ -1,19 +1,19 @@
 //! Unix sockets in a folder, and the host's in particular.
 
 use std::{
-    fs::File,
     io,
-    os::{fd::AsRawFd, unix::net::UnixListener},
+    os::{
+        fd::{AsRawFd, OwnedFd},
+        unix::net::UnixListener,
+    },
     path::{Path, PathBuf},
 };
 
-use hyper_util::rt::TokioIo;
 use rustix::{
-    fs::Mode,
+    fs::{Mode, OFlags},
     net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType},
 };
 use tokio::net::UnixStream;
-use tonic::transport::{Channel, Endpoint};
 
 pub const HOST_SOCKET: &str = "host.sock";
 
@@ -26,8 +26,8 @@ pub const FRAME: u32 = 256 << 10;
 
 /// A socket's address holds 107 bytes, and a folder's path can be longer than that.
 /// The address is good for as long as the returned handle is open.
-fn short_address(folder: &Path, name: &str) -> io::Result<(File, PathBuf)> {
-    let folder = File::open(folder)?;
+fn short_address(folder: &Path, name: &str) -> io::Result<(OwnedFd, PathBuf)> {
+    let folder = rustix::fs::open(folder, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
     let address = format!("/proc/self/fd/{}/{name}", folder.as_raw_fd());
     Ok((folder, address.into()))
 }
@@ -55,24 +55,4 @@ pub fn listen(folder: &Path, name: &str) -> io::Result<UnixListener> {
 pub async fn connect(folder: &Path, name: &str) -> io::Result<UnixStream> {
     let (_folder, address) = short_address(folder, name)?;
     UnixStream::connect(address).await
-}
-
-/// A channel to the host in `home`. After the host restarts, the next call connects again.
-pub async fn dial_host(home: &Path) -> Result<Channel, tonic::transport::Error> {
-    let home = home.to_owned();
-    let connector = tower::service_fn(move |_| {
-        let home = home.clone();
-        async move { connect(&home, HOST_SOCKET).await.map(TokioIo::new) }
-    });
-    Endpoint::from_static("http://heddle")
-        .initial_stream_window_size(STREAM_WINDOW)
-        .initial_connection_window_size(CONNECTION_WINDOW)
-        .max_frame_size(FRAME)
-        .connect_with_connector(connector)
-        .await
-}
-
-/// Whether a call failed because the connection did, rather than being answered with an error.
-pub fn is_disconnection(status: &tonic::Status) -> bool {
-    std::error::Error::source(status).is_some() || status.code() == tonic::Code::Unavailable
 }

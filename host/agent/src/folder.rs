@@ -10,7 +10,7 @@ use std::{
 use heddle_proto::folder::{create_private, lock};
 use sha2::{Digest, Sha256};
 
-use crate::{AgentError, processes::kill_orphans};
+use crate::{AgentError, processes::kill_orphans, progress};
 
 #[derive(Clone)]
 pub(crate) struct Folder {
@@ -18,6 +18,7 @@ pub(crate) struct Folder {
     /// Records are not synced, so they are only sure to be complete within one boot.
     /// This changes whenever they might not be.
     pub(crate) incarnation: String,
+    pub(crate) progress: Arc<progress::Files>,
     _lock: Arc<File>,
 }
 
@@ -46,14 +47,9 @@ fn progress_in(root: &Path) -> PathBuf {
     root.join("progress")
 }
 
-pub(crate) fn progress_path(root: &Path, attempt: u64) -> PathBuf {
-    progress_in(root).join(format!("{attempt:x}"))
-}
-
 impl Folder {
     pub(crate) fn open(home: &Path, name: &str) -> Result<Self, AgentError> {
-        let is_plain = name.chars().all(|c| c.is_alphanumeric() || "._-".contains(c));
-        if !is_plain || name.len() > 200 || name.trim_matches('.').is_empty() {
+        if !heddle_proto::is_plain_name(name) {
             return Err(AgentError::BadName(name.into()));
         }
         let root = home.join("agents").join(name);
@@ -62,8 +58,9 @@ impl Folder {
         let lock = lock(&root, "lock").map_err(error)?;
         let lock = lock.ok_or_else(|| AgentError::AlreadyRunning(name.into()))?;
         let incarnation = incarnation(&root).map_err(error)?;
-        create_private(&progress_in(&root)).map_err(error)?;
-        Ok(Self { root, incarnation, _lock: lock.into() })
+        let progress =
+            progress::Files::new(progress_in(&root), &incarnation).map_err(error)?.into();
+        Ok(Self { root, incarnation, progress, _lock: lock.into() })
     }
 
     pub(crate) fn error(&self, cause: io::Error) -> AgentError {

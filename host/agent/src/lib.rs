@@ -17,6 +17,7 @@ mod record;
 mod slot;
 mod slots;
 mod supervisor;
+mod users;
 
 use std::{
     collections::BTreeMap,
@@ -27,7 +28,7 @@ use std::{
 };
 
 pub use container::contain;
-pub use machine::host_name;
+use heddle_proto::{member::Member, token::Ticket};
 pub use supervisor::supervise;
 
 /// The hidden command that the agent runs its own program with, to reach [`supervise`].
@@ -37,7 +38,7 @@ pub const SUPERVISE_COMMAND: &str = "supervise";
 pub const CONTAIN_COMMAND: &str = "contain";
 
 /// `heddle agent --help` describes these. What is `None` is detected.
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub struct Options {
     pub name: String,
     pub address: String,
@@ -58,6 +59,8 @@ pub struct Options {
     pub use_cgroups: bool,
     pub max_log_bytes: u64,
     pub keep_logs: Duration,
+    pub any_user: bool,
+    pub allow_root: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -78,13 +81,20 @@ pub enum AgentError {
     Refused(String),
 }
 
-/// Serves the host in `home` for good, through its restarts.
+/// Serves the cluster that it has joined or is invited to, or else the host in `home`, for good.
 /// Dropping the future leaves running tasks alone.
-pub async fn run(home: &Path, options: Options) -> Result<Infallible, AgentError> {
+pub async fn run(
+    home: &Path,
+    options: Options,
+    invitation: Option<Ticket>,
+) -> Result<Infallible, AgentError> {
     processes::check_kernel().map_err(AgentError::Machine)?;
     let folder = folder::Folder::open(home, &options.name)?;
+    let member = Member::open(&folder.root, &options.name, false, invitation)
+        .map_err(|cause| folder.error(cause))?;
+    let users = users::Users::new(&options, member.is_some()).await.map_err(AgentError::Machine)?;
     let slots = slots::Slots::recover(folder.clone()).await.map_err(|cause| folder.error(cause))?;
     let has_tasks = slots.running().next().is_some();
-    let node = node::Node::survey(options, folder.clone(), has_tasks).await?;
-    link::Link::new(home, node, folder, slots).run().await
+    let node = node::Node::survey(options, users, folder.clone(), has_tasks).await?;
+    link::Link::new(home, member, node, folder, slots).run().await
 }

@@ -10,14 +10,16 @@ use std::{
 
 use heddle_proto::{
     AgentMessage, Hello, HostMessage, MAX_MESSAGE_BYTES, OutputPart, PROTOCOL, ReadOutput,
-    agents_client::AgentsClient, socket,
+    agents_client::AgentsClient,
+    member::{self, Member},
+    route::{self, Route},
 };
 use tokio::{
     sync::mpsc,
     time::{Interval, MissedTickBehavior},
 };
 use tokio_stream::wrappers::{ReceiverStream, UnboundedReceiverStream};
-use tonic::{Code, Status, transport::Channel};
+use tonic::{Code, Status};
 
 use crate::{
     AgentError,
@@ -39,6 +41,8 @@ fn every(period: Duration) -> Interval {
 
 pub(crate) struct Link {
     home: PathBuf,
+    /// `None` if its host is the one in `home`.
+    member: Option<Member>,
     node: Node,
     folder: Folder,
     slots: Slots,
@@ -50,9 +54,16 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub(crate) fn new(home: &Path, node: Node, folder: Folder, slots: Slots) -> Self {
+    pub(crate) fn new(
+        home: &Path,
+        member: Option<Member>,
+        node: Node,
+        folder: Folder,
+        slots: Slots,
+    ) -> Self {
         Self {
             home: home.into(),
+            member,
             node,
             folder,
             slots,
@@ -66,11 +77,12 @@ impl Link {
     pub(crate) async fn run(mut self) -> Result<Infallible, AgentError> {
         loop {
             let Err(status) = self.attach().await;
-            if matches!(status.code(), Code::InvalidArgument | Code::FailedPrecondition) {
-                return Err(AgentError::Refused(status.message().into()));
+            let cause = route::explain(&status);
+            if member::is_final(&status) {
+                return Err(AgentError::Refused(cause));
             }
-            if status.message() != self.last_cause {
-                self.last_cause = status.message().into();
+            if cause != self.last_cause {
+                self.last_cause = cause;
                 tracing::warn!(
                     "node {} takes no work for now, and its tasks run on: {}",
                     self.node.options.name,
@@ -88,11 +100,11 @@ impl Link {
     async fn attach(&mut self) -> Result<Infallible, Status> {
         let unusable = |cause| Status::resource_exhausted(self.folder.error(cause).to_string());
         self.folder.check().map_err(unusable)?;
-        let channel = socket::dial_host(&self.home).await;
-        let channel = channel.map_err(|_| {
-            Status::unavailable(format!("no host is running in {}", self.home.display()))
-        })?;
-        let mut client = AgentsClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let (link, mut hosts) = match &mut self.member {
+            Some(member) => member.connect().await.map(|(link, hosts)| (link, Some(hosts)))?,
+            None => (Route::from(&*self.home).dial().await?, None),
+        };
+        let mut client = AgentsClient::new(link).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let (running, ended) = self.slots.inventory();
         let hello = Hello {
             protocol: PROTOCOL,
@@ -107,7 +119,7 @@ impl Link {
         tracing::info!("node {} has joined the host", self.node.options.name);
         self.pause = RETRY.0;
         self.last_cause.clear();
-        let mut poller = Poller::new(self.folder.root.clone());
+        let mut poller = Poller::new(self.folder.progress.clone());
         let mut polls = every(POLL_EVERY);
         loop {
             let is_busy = self.slots.running().next().is_some();
@@ -123,6 +135,7 @@ impl Link {
                         let _ = to_host.send(AgentMessage { progress, ..AgentMessage::default() });
                     }
                 }
+                Some(cause) = async { Some(hosts.as_mut()?.ended().await) } => return Err(cause),
                 _ = self.sweeps.tick() => self.delete_old_logs(),
                 ended = self.slots.ended() => {
                     let ended = ended.map_err(Status::resource_exhausted)?;
@@ -139,7 +152,7 @@ impl Link {
     async fn obey(
         &mut self,
         message: HostMessage,
-        host: &AgentsClient<Channel>,
+        host: &AgentsClient<route::Link>,
     ) -> Result<(), Status> {
         if message.epoch < self.epoch {
             return Err(Status::unavailable("a newer host has replaced this one"));
@@ -162,20 +175,26 @@ impl Link {
         tokio::task::spawn_blocking(move || output::delete_old(&logs, keep, &running));
     }
 
-    fn send_output(&self, read: ReadOutput, mut host: AgentsClient<Channel>) {
-        let source = match &read.file {
-            Some(path) => Source::Plain(OsStr::from_bytes(path).into()),
-            None => Source::Kept(log_path(&self.folder.root, read.attempt)),
-        };
+    fn send_output(&self, read: ReadOutput, mut host: AgentsClient<route::Link>) {
+        let (kept, users) = (log_path(&self.folder.root, read.attempt), self.node.users.clone());
         let running = self.slots.watch(read.attempt);
         let (parts, received) = mpsc::channel(2);
         let produce = async move {
             let _ = parts.send(OutputPart { request: read.request, ..OutputPart::default() }).await;
-            let error = source
-                .send(read.offset, running, read.follow, &parts)
-                .await
-                .err()
-                .map(|e| e.to_string());
+            let send = async {
+                let source = match &read.file {
+                    Some(path) => Source::Plain(
+                        OsStr::from_bytes(path).into(),
+                        users.admit(&read.user).await?,
+                    ),
+                    None => Source::Kept(kept),
+                };
+                source
+                    .send(read.offset, running, read.follow, &parts)
+                    .await
+                    .map_err(|cause| cause.to_string())
+            };
+            let error = send.await.err();
             let _ = parts.send(OutputPart { error, is_last: true, ..OutputPart::default() }).await;
         };
         tokio::spawn(async move {

@@ -7,10 +7,6 @@ use crate::cgroup;
 /// The least and the most that is kept for the system.
 const RESERVE_MIB: (u64, u64) = (512, 8_192);
 
-pub fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
-}
-
 /// Those that this process may use.
 pub(crate) fn cpu_millis() -> u64 {
     std::thread::available_parallelism().map_or(1, usize::from) as u64 * 1_000

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, os::unix::ffi::OsStrExt, path::Path, time::Duration};
 
 use heddle_proto::{
-    Address, CgroupTree, ContainerPlace, ENGINE_LABEL, Launch, NodeSpec, Resources, Start,
+    Address, CgroupTree, ContainerPlace, ENGINE_LABEL, Guest, Launch, NodeSpec, Resources, Start,
     push_variable,
 };
 use serde_json::json;
@@ -13,10 +13,11 @@ use crate::{
     AgentError, Options, cgroup,
     container::{self, Engine},
     devices::{Devices, Found, GPU},
-    folder::{Folder, progress_path},
+    folder::Folder,
     machine,
     processes::TAG,
     progress,
+    users::Users,
 };
 
 const PROCESSES_PER_CPU: u64 = 512;
@@ -28,6 +29,7 @@ type Reached = Option<(String, &'static str)>;
 
 pub(crate) struct Node {
     pub(crate) options: Options,
+    pub(crate) users: Users,
     pub(crate) cgroups: CgroupTree,
     folder: Folder,
     memory_mib: u64,
@@ -84,6 +86,7 @@ fn visible_gpus<'g>(
 impl Node {
     pub(crate) async fn survey(
         options: Options,
+        users: Users,
         folder: Folder,
         has_tasks: bool,
     ) -> Result<Self, AgentError> {
@@ -100,7 +103,17 @@ impl Node {
         if !sockets.is_empty() {
             tokio::spawn(watch_engine(sockets, reached.clone()));
         }
-        Ok(Self { options, cgroups, folder, memory_mib, not_enforced, devices, engine, reached })
+        Ok(Self {
+            options,
+            users,
+            cgroups,
+            folder,
+            memory_mib,
+            not_enforced,
+            devices,
+            engine,
+            reached,
+        })
     }
 
     /// Waits for what it offers to change. Safe to cancel.
@@ -140,6 +153,8 @@ impl Node {
             gpus: gpus.iter().map(|found| found.gpu.clone()).collect(),
             not_enforced,
             address,
+            users: self.users.offer(),
+            version: heddle_proto::VERSION.into(),
         }
     }
 
@@ -198,6 +213,7 @@ impl Node {
     pub(crate) fn equip(
         &self,
         mut launch: Launch,
+        guest: Option<Guest>,
         taken: impl Fn(&Address) -> bool,
     ) -> Result<Start, String> {
         let each = launch.resources.clone().unwrap_or_default();
@@ -231,7 +247,9 @@ impl Node {
         push_variable(&mut environment, "CUDA_VISIBLE_DEVICES", names.join(","));
         push_variable(&mut environment, "CUDA_DEVICE_ORDER", "PCI_BUS_ID");
         push_variable(&mut environment, TAG, self.folder.tag(launch.attempt));
-        let progress = progress_path(&self.folder.root, launch.attempt);
+        let progress = self.folder.progress.provide(launch.attempt, guest.as_ref());
+        let progress =
+            progress.map_err(|cause| format!("cannot make a file for its progress: {cause}"))?;
         push_variable(&mut environment, progress::VARIABLE, progress.as_os_str().as_bytes());
         launch.environment = environment.into();
 
@@ -244,6 +262,7 @@ impl Node {
             addresses,
             max_log_bytes: self.options.max_log_bytes,
             place: place.transpose()?,
+            guest,
         })
     }
 }

@@ -16,11 +16,13 @@ use std::{
 };
 
 use heddle_proto::{
-    LAST_OUTPUT_BYTES, OutputPart,
+    Guest, LAST_OUTPUT_BYTES, OutputPart,
     folder::{create_private, private_file},
 };
-use rustix::fs::FallocateFlags;
+use rustix::fs::{FallocateFlags, OFlags};
 use tokio::sync::{mpsc, watch};
+
+use crate::users::as_guest;
 
 const PREFACE: u64 = 16;
 const CUTS: u64 = 16;
@@ -97,13 +99,13 @@ impl Writer {
 #[derive(Clone)]
 pub(crate) enum Source {
     Kept(PathBuf),
-    /// A file that the task wrote to directly.
-    Plain(PathBuf),
+    /// A file that the task wrote to directly. Its owner decides what is there, so it is read as them.
+    Plain(PathBuf, Option<Guest>),
 }
 
 fn read_at(path: &Path, offset: u64, most: u64) -> io::Result<Vec<u8>> {
     // Without this flag, opening a named pipe would wait for a writer.
-    let flags = rustix::fs::OFlags::NONBLOCK.bits() as i32;
+    let flags = (OFlags::NONBLOCK | OFlags::NOCTTY).bits() as i32;
     let file = OpenOptions::new().read(true).custom_flags(flags).open(path)?;
     // Devices and pipes have a length of 0, so they read as empty.
     let length = file.metadata()?.len().saturating_sub(offset).min(most);
@@ -140,8 +142,8 @@ impl Source {
                 bytes.truncate(if offset < start { (start - offset) as usize } else { usize::MAX });
                 bytes
             }
-            Self::Plain(path) => {
-                let bytes = read_at(path, offset, READ_SIZE)?;
+            Self::Plain(path, guest) => {
+                let bytes = as_guest(guest.as_ref(), || read_at(path, offset, READ_SIZE))??;
                 let end = bytes.len();
                 return Ok(Vec::from_iter((end > 0).then(|| part(bytes, false, end))));
             }

@@ -3,30 +3,99 @@
 
 use std::{
     collections::HashMap,
-    fs::OpenOptions,
+    fs::{self, File, OpenOptions},
     io,
-    os::unix::fs::{FileExt, OpenOptionsExt},
+    os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown},
     path::{Path, PathBuf},
+    sync::{Arc, OnceLock},
     time::{Duration, SystemTime},
 };
 
-use heddle_proto::{Progress, progress::Said};
+use heddle_proto::{
+    Guest, Progress, account,
+    folder::{create_private, private_file},
+    progress::Said,
+};
 use rustix::fs::OFlags;
-
-use crate::folder::progress_path;
+use sha2::{Digest, Sha256};
 
 pub(crate) const VARIABLE: &str = "HEDDLE_PROGRESS";
 pub(crate) const POLL_EVERY: Duration = Duration::from_secs(1);
 const TAIL_BYTES: u64 = 256;
 
+/// Where the files are. Guests may have no way into the agent's folder, so theirs are in `/tmp`.
+pub(crate) struct Files {
+    own: PathBuf,
+    for_guests: PathBuf,
+    /// That folder, once it is known to be ours. Its lock keeps systemd from clearing it.
+    claim: OnceLock<File>,
+}
+
+fn file_in(folder: &Path, attempt: u64) -> PathBuf {
+    folder.join(format!("{attempt:x}"))
+}
+
+impl Files {
+    pub(crate) fn new(own: PathBuf, incarnation: &str) -> io::Result<Self> {
+        create_private(&own)?;
+        // Nobody can guess the name, and so take it first.
+        let for_guests =
+            format!("/tmp/heddle-progress-{}", hex::encode(&Sha256::digest(incarnation)[..8]))
+                .into();
+        let files = Self { own, for_guests, claim: OnceLock::new() };
+        // It is there only if an earlier agent had guests.
+        let _ = files.claim();
+        Ok(files)
+    }
+
+    fn claim(&self) -> io::Result<()> {
+        let flags = OFlags::NOFOLLOW | OFlags::DIRECTORY;
+        let folder =
+            File::options().read(true).custom_flags(flags.bits() as i32).open(&self.for_guests)?;
+        if folder.metadata()?.uid() != account::own_uid() {
+            return Err(io::Error::other(format!(
+                "{} is another user's",
+                self.for_guests.display()
+            )));
+        }
+        folder.set_permissions(PermissionsExt::from_mode(0o711))?;
+        let _ = folder.try_lock_shared();
+        self.claim.get_or_init(|| folder);
+        Ok(())
+    }
+
+    /// A guest's file is made for it, since it may make none there itself.
+    pub(crate) fn provide(&self, attempt: u64, guest: Option<&Guest>) -> io::Result<PathBuf> {
+        let Some(guest) = guest else { return Ok(file_in(&self.own, attempt)) };
+        if self.claim.get().is_none()
+            || !fs::symlink_metadata(&self.for_guests).is_ok_and(|about| about.uid() == 0)
+        {
+            create_private(&self.for_guests).and_then(|()| self.claim())?;
+        }
+        let path = file_in(&self.for_guests, attempt);
+        fchown(private_file().open(&path)?, Some(guest.uid), Some(guest.gid)).map(|()| path)
+    }
+
+    fn places(&self, attempt: u64) -> impl Iterator<Item = PathBuf> {
+        [&self.own]
+            .into_iter()
+            .chain(self.claim.get().map(|_| &self.for_guests))
+            .map(move |folder| file_in(folder, attempt))
+    }
+
+    pub(crate) fn remove(&self, attempt: u64) {
+        self.places(attempt).for_each(|path| _ = fs::remove_file(path));
+    }
+}
+
 pub(crate) struct Poller {
-    root: PathBuf,
+    files: Arc<Files>,
     sent: HashMap<u64, Said>,
 }
 
 impl Poller {
-    pub(crate) fn new(root: PathBuf) -> Self {
-        Self { root, sent: HashMap::new() }
+    pub(crate) fn new(files: Arc<Files>) -> Self {
+        Self { files, sent: HashMap::new() }
     }
 
     /// What these attempts have said since the last call.
@@ -35,7 +104,8 @@ impl Poller {
         for attempt in running {
             let mut last = before.remove(&attempt);
             // The file is empty for a moment each time that `>` replaces its text.
-            if let Ok((Some(said), written)) = read(&progress_path(&self.root, attempt))
+            if let Some((Some(said), written)) =
+                self.files.places(attempt).find_map(|path| read(&path).ok())
                 && last.as_ref() != Some(&said)
             {
                 let age_ms = written.elapsed().unwrap_or_default().as_millis() as u64;

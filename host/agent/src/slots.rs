@@ -19,7 +19,7 @@ use tokio::{
 
 use crate::{
     cgroup,
-    folder::{Folder, progress_path},
+    folder::Folder,
     machine::millis_since_boot,
     node::Node,
     record,
@@ -144,10 +144,11 @@ impl Slots {
         if self.attempts.contains_key(&attempt) {
             return;
         }
+        let guest = node.users.admit(&launch.user).await;
         let taken = |address: &Address| {
             self.attempts.values().any(|known| known.addresses.contains(address))
         };
-        let start = match node.equip(launch, taken) {
+        let start = match guest.and_then(|guest| node.equip(launch, guest, taken)) {
             Ok(start) => start,
             Err(cause) => {
                 self.track(None, SlotRecord { attempt, ..SlotRecord::default() }, true);
@@ -204,7 +205,7 @@ impl Slots {
             return;
         };
         self.attempts.remove(&attempt);
-        let _ = std::fs::remove_file(progress_path(&self.folder.root, attempt));
+        self.folder.progress.remove(attempt);
         match slot.and_then(|slot| Some((slot, self.supervisors.get(&slot)?))) {
             Some((slot, Supervisor::Gone)) => self.release(slot),
             Some((slot, _)) => self.idle.push_back((slot, Instant::now())),

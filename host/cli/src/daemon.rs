@@ -1,7 +1,9 @@
-//! The commands that run until they are stopped: `host`, `agent` and `up`.
+//! The commands that run until they are stopped: `host`, `agent`, `up` and `relay`.
 
 use std::{
-    io,
+    ffi::OsString,
+    io::{self, IsTerminal},
+    os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::Stdio,
 };
@@ -9,13 +11,38 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use heddle_core::QueueTree;
-use heddle_server::{Config, Host};
+use heddle_proto::{account, tls, token::Ticket};
+use heddle_server::{Config, Host, Options};
 use tokio::{
     process::{Child, Command},
     signal::unix::{Signal, SignalKind, signal},
 };
 
-use crate::{input, node_options::NodeOptions, policy};
+use crate::{access::NewTokenOptions, input, node_options::NodeOptions, policy, terminal};
+
+/// Flags that can hold a secret, and the variables that do as well.
+const SECRETS: [(&str, &str); 2] = [("--join", "HEDDLE_JOIN"), ("--store", "HEDDLE_STORE")];
+
+/// Anybody can read a process's arguments, so it starts again with any secret in its environment.
+pub(crate) fn hide_secrets() {
+    let Ok(program) = std::env::current_exe() else { return };
+    let (mut again, mut args) = (std::process::Command::new(program), std::env::args_os().skip(1));
+    while let Some(arg) = args.next() {
+        let text = arg.to_string_lossy();
+        let (flag, value) = text
+            .split_once('=')
+            .map_or((&*text, None), |(flag, value)| (flag, Some(OsString::from(value))));
+        match SECRETS.iter().find(|(secret, _)| *secret == flag) {
+            Some((_, variable)) => {
+                again.env(variable, value.or_else(|| args.next()).unwrap_or_default())
+            }
+            None => again.arg(&arg),
+        };
+    }
+    if again.get_envs().len() > 0 {
+        tracing::warn!("other users can read this command line: {}", again.exec());
+    }
+}
 
 /// Ctrl-C, or a request to terminate.
 pub(crate) struct Interruptions([Signal; 2]);
@@ -73,6 +100,8 @@ pub(crate) fn spawn_tethered(home: &Path, args: &[&str], log: Stdio) -> io::Resu
         .args(args)
         .arg("--tethered")
         .env("HEDDLE_HOME", home)
+        .env_remove("HEDDLE_JOIN")
+        .env_remove("HEDDLE_STORE")
         .stdin(Stdio::piped())
         .stderr(log)
         .process_group(0)
@@ -91,6 +120,18 @@ struct HostOptions {
     policy: Option<String>,
     #[command(flatten)]
     extras: policy::Extras,
+    /// Take agents and users from the network, over TLS, as at 0.0.0.0:7433
+    #[arg(long, value_name = "ADDR", value_parser = tls::address)]
+    listen: Option<String>,
+    /// The address that tokens carry [default: --listen, with this machine's name for 0.0.0.0]
+    #[arg(long, value_name = "ADDR", value_parser = tls::address, requires = "listen")]
+    advertise: Option<String>,
+    /// Keep the state in PostgreSQL, where standby hosts can share it [default: SQLite in HEDDLE_HOME]
+    #[arg(long, value_name = "URL", env = "HEDDLE_STORE", hide_env_values = true)]
+    store: Option<String>,
+    /// Let this machine's other users reach the host [default: only if it runs as root]
+    #[arg(long)]
+    shared: bool,
 }
 
 pub(crate) fn read_config(home: &Path, given: Option<PathBuf>) -> Result<Config> {
@@ -116,10 +157,71 @@ pub(crate) fn read_config(home: &Path, given: Option<PathBuf>) -> Result<Config>
 
 impl HostOptions {
     async fn start(self, home: &Path) -> Result<Host> {
-        let policy = self.policy.map(|name| policy::request(&name, self.extras)).transpose()?;
-        let host = Host::start(home, read_config(home, self.config)?, policy).await?;
-        tracing::info!("the host is listening in {}", home.display());
+        let options = Options {
+            policy: self.policy.map(|name| policy::request(&name, self.extras)).transpose()?,
+            config: read_config(home, self.config)?,
+            database: self.store.map(|url| url.parse()).transpose().map_err(anyhow::Error::msg)?,
+            listen: self.listen,
+            advertise: self.advertise,
+            is_shared: self.shared || account::own_uid() == 0,
+        };
+        let host = Host::start(home, options).await?;
+        let network = host.address().map(|address| format!(", and at {address}"));
+        tracing::info!(
+            "the host is listening in {}{}",
+            home.display(),
+            network.as_deref().unwrap_or_default()
+        );
+        // A log is no place for a secret.
+        match (network, io::stdout().is_terminal()) {
+            (Some(_), true) => _ = tokio::spawn(invite(home.into())),
+            (Some(_), false) => {
+                tracing::info!("`heddle token create` makes a token for agents to join with")
+            }
+            (None, _) => {}
+        }
         Ok(host)
+    }
+}
+
+async fn invite(home: PathBuf) -> Result<()> {
+    let new =
+        NewTokenOptions::default().create(&heddle_client::Client::connect(&*home).await?).await?;
+    terminal::print(format_args!(
+        "\nTo add a machine within a day, run this on it:\n\nheddle agent --join {}\n",
+        new.token
+    ))
+}
+
+#[derive(Args)]
+struct Invitation {
+    /// Join a cluster with a token from `heddle token create`; later starts need none
+    #[arg(long, value_name = "TOKEN", env = "HEDDLE_JOIN", hide_env_values = true)]
+    join: Option<String>,
+}
+
+impl Invitation {
+    fn ticket(self) -> Result<Option<Ticket>> {
+        let read =
+            |text: String| Ok(heddle_client::with_given_hosts(text.parse().context("--join")?)?);
+        self.join.map(read).transpose()
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct RelayCommand {
+    /// The relay's name [default: the machine's]
+    #[arg(long)]
+    name: Option<String>,
+    #[command(flatten)]
+    invitation: Invitation,
+}
+
+impl RelayCommand {
+    pub(crate) async fn run(self) -> Result<()> {
+        let (home, ticket) = (heddle_client::home()?, self.invitation.ticket()?);
+        let name = self.name.unwrap_or_else(heddle_proto::host_name);
+        until_stopped(async { match heddle_server::relay(&home, &name, ticket).await? {} }).await
     }
 }
 
@@ -135,7 +237,7 @@ impl HostCommand {
     pub(crate) async fn run(self) -> Result<()> {
         self.tether.watch();
         let home = heddle_client::home()?;
-        until_stopped(async { Ok(self.options.start(&home).await?.serve().await?) }).await
+        until_stopped(async { Err(self.options.start(&home).await?.serve().await.into()) }).await
     }
 }
 
@@ -143,7 +245,9 @@ impl HostCommand {
 pub(crate) struct AgentCommand {
     #[command(flatten)]
     node: NodeOptions,
-    /// All of the flags above at once, as `up` passes them on
+    #[command(flatten)]
+    invitation: Invitation,
+    /// All of the node's flags at once, as `up` passes them on
     #[arg(long, hide = true, value_parser = |text: &str| serde_json::from_str::<NodeOptions>(text))]
     flags: Option<NodeOptions>,
     #[command(flatten)]
@@ -154,7 +258,25 @@ impl AgentCommand {
     pub(crate) async fn run(self) -> Result<()> {
         self.tether.watch();
         let (home, node) = (heddle_client::home()?, self.flags.unwrap_or(self.node).resolve()?);
-        until_stopped(async { match heddle_agent::run(&home, node).await? {} }).await
+        let ticket = self.invitation.ticket()?;
+        // The path is read now, while the file that it names is still this program.
+        let (program, mut reloads) =
+            (std::env::current_exe()?, signal(SignalKind::user_defined2())?);
+        let reload = async {
+            while reloads.recv().await.is_some() {
+                tracing::info!("starting {} in place of this agent", program.display());
+                let failure =
+                    std::process::Command::new(&program).args(std::env::args_os().skip(1)).exec();
+                tracing::error!("cannot start it, so this agent goes on: {failure}");
+            }
+        };
+        until_stopped(async {
+            tokio::select! {
+                Err(failure) = heddle_agent::run(&home, node, ticket) => Err(failure.into()),
+                () = reload => Ok(()),
+            }
+        })
+        .await
     }
 }
 
@@ -173,7 +295,7 @@ impl UpCommand {
         until_stopped(async {
             let host = self.host.start(&home).await?;
             tokio::select! {
-                served = host.serve() => Ok(served?),
+                failure = host.serve() => Err(failure.into()),
                 failure = keep_agent_running(&home, &flags) => failure,
             }
         })

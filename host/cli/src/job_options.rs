@@ -27,8 +27,11 @@ use serde::{Deserialize, Deserializer};
 use crate::input;
 
 /// A task must not inherit the submitter's credentials, or a view of some other machine's GPUs.
-const WITHHELD: [&str; 6] = [
+const WITHHELD: [&str; 9] = [
     "HEDDLE_TOKEN",
+    "HEDDLE_HOST",
+    "HEDDLE_JOIN",
+    "HEDDLE_STORE",
     "CUDA_VISIBLE_DEVICES",
     "NVIDIA_VISIBLE_DEVICES",
     "ROCR_VISIBLE_DEVICES",

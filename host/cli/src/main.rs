@@ -1,5 +1,6 @@
 //! The `heddle` command.
 
+mod access;
 mod build;
 mod contest;
 mod daemon;
@@ -19,14 +20,15 @@ mod terminal;
 
 use std::{io, path::PathBuf, process::ExitCode};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use clap::{Parser, Subcommand};
 use heddle_client::Client;
 use tracing_subscriber::filter::LevelFilter;
 
 /// Runs batch jobs on CPU and GPU clusters, under a scheduling policy that you can swap live.
 ///
-/// HEDDLE_HOME is the folder for the store, the socket and the logs.
+/// HEDDLE_HOME is the folder for the store, the socket and the logs. HEDDLE_TOKEN reaches a host on
+/// another machine.
 #[derive(Parser)]
 #[command(name = "heddle", version, max_term_width = 100)]
 struct Cli {
@@ -47,6 +49,8 @@ enum Command {
     Host(daemon::HostCommand),
     /// Offer this machine to the host as a node
     Agent(daemon::AgentCommand),
+    /// Let the users of a login node reach the host without tokens
+    Relay(daemon::RelayCommand),
     /// Run a command on the cluster, stream its output, and exit with its status
     Run(submit::RunCommand),
     /// Queue a command or a job file, and print the job's id
@@ -81,6 +85,17 @@ enum Command {
     Policy(policy::PolicyCommand),
     /// Compare policies on a workload, in virtual time
     Sim(sim::SimCommand),
+    /// Make, list and revoke credentials for agents and users
+    #[command(subcommand)]
+    Token(access::TokenCommand),
+    /// List what administrators have done
+    Audit {
+        /// Only the newest N
+        #[arg(long, value_name = "N", default_value_t = 100)]
+        limit: u32,
+    },
+    /// Say which host this is talking to, and who it takes you for
+    Whoami,
     #[command(name = heddle_agent::SUPERVISE_COMMAND, hide = true)]
     Supervise { folder: PathBuf, slot: u32 },
     #[command(name = heddle_agent::CONTAIN_COMMAND, hide = true)]
@@ -88,11 +103,7 @@ enum Command {
 }
 
 async fn connect() -> Result<Client> {
-    // Falling back to the local host would send the job somewhere that the user did not mean.
-    if std::env::var_os("HEDDLE_HOST").is_some_and(|host| !host.is_empty()) {
-        bail!("HEDDLE_HOST is set, but this version reaches only a host on this machine; unset it");
-    }
-    Ok(Client::connect(&heddle_client::home()?).await?)
+    Ok(Client::connect(heddle_client::route()?).await?)
 }
 
 async fn dispatch(Cli { json, command }: Cli) -> Result<ExitCode> {
@@ -104,6 +115,10 @@ async fn dispatch(Cli { json, command }: Cli) -> Result<ExitCode> {
         Command::Up(command) => command.run().await,
         Command::Host(command) => command.run().await,
         Command::Agent(command) => command.run().await,
+        Command::Relay(command) => command.run().await,
+        Command::Token(command) => command.run(json).await,
+        Command::Audit { limit } => access::audit(limit, json).await,
+        Command::Whoami => access::who_am_i(json).await,
         Command::Submit(command) => command.run(json).await,
         Command::Cancel(command) => command.run(json).await,
         Command::Update(command) => command.run(json).await,
@@ -135,7 +150,14 @@ fn start_logging(is_daemon: bool) {
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    start_logging(matches!(cli.command, Command::Up(_) | Command::Host(_) | Command::Agent(_)));
+    let is_daemon = matches!(
+        cli.command,
+        Command::Up(_) | Command::Host(_) | Command::Agent(_) | Command::Relay(_)
+    );
+    start_logging(is_daemon);
+    if is_daemon {
+        daemon::hide_secrets();
+    }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let result = runtime.map_err(Into::into).and_then(|runtime| {
         let result = runtime.block_on(dispatch(cli));

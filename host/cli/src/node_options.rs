@@ -64,6 +64,12 @@ pub(crate) struct NodeOptions {
     /// How long tasks' output is kept
     #[arg(long, value_name = "TIME", value_parser = units::parse_duration, default_value = "90d")]
     keep_logs: u64,
+    /// If this agent is not root: take everybody's jobs, and run them all as its own user
+    #[arg(long)]
+    any_user: bool,
+    /// If this agent is root and has joined over the network: run root's jobs too
+    #[arg(long)]
+    allow_root: bool,
     /// The rack that the node is in
     #[arg(long)]
     rack: Option<String>,
@@ -98,8 +104,8 @@ impl NodeOptions {
         Ok(Options {
             max_log_bytes: self.max_log.min(limits::MEMORY_MIB) << 20,
             keep_logs: Duration::from_millis(self.keep_logs),
-            name: self.name.unwrap_or_else(heddle_agent::host_name),
-            address: self.address.unwrap_or_else(heddle_agent::host_name),
+            name: self.name.unwrap_or_else(heddle_proto::host_name),
+            address: self.address.unwrap_or_else(heddle_proto::host_name),
             rack: self.rack.unwrap_or_default(),
             labels: self.labels.into_iter().collect(),
             cpu_millis: self.cpus,
@@ -116,6 +122,8 @@ impl NodeOptions {
             gpu_rest: Duration::from_millis(self.gpu_rest),
             engine: self.engine,
             max_processes: self.max_processes.into(),
+            any_user: self.any_user,
+            allow_root: self.allow_root,
             use_cgroups: !self.no_cgroups,
         })
     }

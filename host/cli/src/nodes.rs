@@ -4,9 +4,9 @@ use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Result, bail};
 use clap::Subcommand;
-use heddle_client::Error;
+use heddle_client::patiently;
 use heddle_core::{WHOLE_GPU, units};
-use heddle_proto::{DrainRequest, Gpu, Node, Resources};
+use heddle_proto::{DrainRequest, Gpu, Node, Resources, VERSION};
 
 use crate::{
     connect,
@@ -45,7 +45,7 @@ impl NodeCommand {
         };
         let request = DrainRequest { names: names.clone(), resume, reason };
         let client = connect().await?;
-        client.jobs().drain_nodes(request).await.map_err(Error::from)?;
+        patiently(|| async { client.jobs().drain_nodes(request.clone()).await }).await?;
         loop {
             let mut nodes = client.nodes().await?;
             nodes.retain(|node| names.contains(&node.name));
@@ -106,7 +106,7 @@ fn models(gpus: &[Gpu]) -> String {
     if models.is_empty() { String::new() } else { format!(" ({})", joined(models)) }
 }
 
-/// Drains, withdrawn GPUs and what is not enforced, with nodes that have the same note on one line.
+/// Drains, withdrawn GPUs and whatever else is unusual, with nodes that have the same note on one line.
 fn print_notes(nodes: &[Node]) -> Result<()> {
     let mut notes = BTreeMap::<String, Vec<&str>>::new();
     for node in nodes {
@@ -123,6 +123,11 @@ fn print_notes(nodes: &[Node]) -> Result<()> {
         node.drain_note
             .clone()
             .into_iter()
+            .chain((node.users != "all").then(|| format!("runs the jobs of {}", node.users)))
+            .chain(
+                (node.version != VERSION)
+                    .then(|| format!("has Heddle {}, and this is {VERSION}", node.version)),
+            )
             .chain(faults)
             .chain(lax)
             .for_each(|note| notes.entry(note).or_default().push(&node.name));

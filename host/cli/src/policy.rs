@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
-use heddle_client::Error;
+use heddle_client::{Error, patiently};
 use heddle_core::units;
 use heddle_proto::{
     Empty, PolicyFault, PolicyInfo, PolicySource, PolicyStatus, SetPolicyRequest, Swap,
@@ -73,12 +73,14 @@ impl PolicyCommand {
         let host = async || connect().await.map(|client| client.policies());
         match self {
             Self::List => {
-                let answer = host().await?.list(Empty {}).await.map_err(Error::from)?;
-                terminal::report(json, &answer.get_ref().policies, |policies| print_list(policies))
+                let host = host().await?;
+                let answer = patiently(|| async { host.clone().list(Empty {}).await }).await?;
+                terminal::report(json, &answer.policies, |policies| print_list(policies))
             }
             Self::Show => {
-                let answer = host().await?.show(Empty {}).await.map_err(Error::from)?;
-                terminal::report(json, answer.get_ref(), print_status)
+                let host = host().await?;
+                let answer = patiently(|| async { host.clone().show(Empty {}).await }).await?;
+                terminal::report(json, &answer, print_status)
             }
             Self::Set { policy, extras } => {
                 let request = request(&policy, extras)?;

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
-use heddle_client::Error;
+use heddle_client::{Error, patiently};
 use heddle_core::QueueTree;
 use heddle_proto::{Empty, Queue, QueueChanges, QueueFile, Resources};
 use heddle_server::{Config, queue_toml};
@@ -46,8 +46,9 @@ impl QueuesCommand {
         let host = async || connect().await.map(|client| client.queues());
         match self.action {
             None => {
-                let answer = host().await?.list(Empty {}).await.map_err(Error::from)?;
-                terminal::report(json, &answer.get_ref().queues, |queues| print_queues(queues))
+                let host = host().await?;
+                let answer = patiently(|| async { host.clone().list(Empty {}).await }).await?;
+                terminal::report(json, &answer.queues, |queues| print_queues(queues))
             }
             Some(Action::Apply { file }) => {
                 let toml = queue_toml(read_tree(&file)?.file())?;
@@ -55,8 +56,9 @@ impl QueuesCommand {
                 terminal::report(json, answer.get_ref(), print_changes)
             }
             Some(Action::Export) => {
-                let answer = host().await?.export(Empty {}).await.map_err(Error::from)?;
-                terminal::report(json, answer.get_ref(), |file| print(file.toml.trim_end()))
+                let host = host().await?;
+                let answer = patiently(|| async { host.clone().export(Empty {}).await }).await?;
+                terminal::report(json, &answer, |file| print(file.toml.trim_end()))
             }
             Some(Action::Import { file }) => import(&file, json),
         }

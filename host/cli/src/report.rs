@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use clap::Args;
-use heddle_client::Error;
+use heddle_client::patiently;
 use heddle_core::units;
 use heddle_proto::{
     Attempt, Job, JobDetail, JobState, ListRequest, ShowRequest, StageStatus, TaskCounts,
@@ -81,8 +81,12 @@ pub(crate) struct ShowCommand {
 impl ShowCommand {
     pub(crate) async fn run(self, json: bool) -> Result<()> {
         let attempts = self.attempts.unwrap_or(if json { 1_000 } else { 20 });
-        let answer = connect().await?.jobs().show(ShowRequest { id: self.id, attempts }).await;
-        terminal::report(json, &answer.map_err(Error::from)?.into_inner(), print_detail)
+        let (client, request) = (connect().await?, ShowRequest { id: self.id, attempts });
+        terminal::report(
+            json,
+            &patiently(|| async { client.jobs().show(request).await }).await?,
+            print_detail,
+        )
     }
 }
 
@@ -209,8 +213,9 @@ fn attempt_row(attempt: &Attempt) -> [String; 10] {
 }
 
 pub(crate) async fn why(id: u64, json: bool) -> Result<()> {
-    let answer = connect().await?.jobs().why(WhyRequest { id }).await.map_err(Error::from)?;
-    terminal::report(json, answer.get_ref(), |why| {
+    let client = connect().await?;
+    let answer = patiently(|| async { client.jobs().why(WhyRequest { id }).await }).await?;
+    terminal::report(json, &answer, |why| {
         let verb = if why.state().has_ended() { "" } else { "is " };
         print(format_args!("job {id} {verb}{}", why.state().name()))?;
         why.reasons.iter().try_for_each(|reason| print(format_args!("  {}", plain(reason))))

@@ -4,7 +4,7 @@ use std::{ffi::OsString, path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
-use heddle_client::{Client, Error};
+use heddle_client::{Client, patiently};
 use heddle_proto::{JobSpec, JobState, ListRequest, LogsRequest, SubmitResponse, UpdateRequest};
 use prost::Message;
 
@@ -175,7 +175,7 @@ impl UpdateCommand {
     pub(crate) async fn run(self, json: bool) -> Result<()> {
         let client = connect().await?;
         let request = UpdateRequest { id: self.id, priority: Some(self.priority) };
-        client.jobs().update(request).await.map_err(Error::from)?;
+        patiently(|| async { client.jobs().update(request).await }).await?;
         report_jobs(&client, vec![self.id], json).await
     }
 }

@@ -1,38 +1,46 @@
-//! A client for Heddle's host. Submitting, waiting and following output ride out its restarts.
+//! A client for Heddle's hosts. Its calls ride out a restart or a fail-over.
+
+mod find;
 
 use std::{
     collections::BTreeSet,
     io,
-    path::{Path, PathBuf},
     time::{Duration, Instant, SystemTime},
 };
 
-use etcetera::{BaseStrategy, base_strategy::Xdg};
+pub use find::{home, route, with_given_hosts};
 pub use heddle_proto as proto;
 use heddle_proto::{
     Empty, Job, JobEnd, JobIds, JobSpec, ListRequest, LogChunk, LogsRequest, MAX_MESSAGE_BYTES,
-    Node, SubmitRequest, SubmitResponse, jobs_client::JobsClient, policies_client::PoliciesClient,
-    queues_client::QueuesClient, socket,
+    Node, SubmitRequest, SubmitResponse,
+    access_client::AccessClient,
+    jobs_client::JobsClient,
+    policies_client::PoliciesClient,
+    queues_client::QueuesClient,
+    route::{Link, Route, UNTOUCHED_HEADER, explain, is_disconnection},
 };
-use tonic::{Status, transport::Channel};
+use tonic::{Code, Status};
 
 /// A host that was started a moment ago, as in a script, gets this long to come up.
 const START_PATIENCE: Duration = Duration::from_secs(1);
 /// How long a change that the host may or may not have received is repeated.
 const CHANGE_PATIENCE: Duration = Duration::from_secs(60);
+/// How long a call is repeated while the host refuses it outright.
+const REFUSAL_PATIENCE: Duration = Duration::from_secs(5);
 const RETRY: (Duration, Duration) = (Duration::from_millis(10), Duration::from_millis(250));
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot tell where Heddle's folder is; set HEDDLE_HOME")]
-    NoHome,
-    #[error(
-        "no host is running in {home} ({cause}); start one with `heddle up`, or set HEDDLE_HOME"
-    )]
-    NoHost { home: String, cause: String },
-    #[error("lost the connection to the host: {}", .0.message())]
+    #[error("{0}")]
+    Setting(String),
+    #[error("{0}")]
+    NoHost(String),
+    #[error("lost the connection to the host, so any change may or may not have been made: {}", explain(.0))]
     Disconnected(Box<Status>),
-    #[error("{}", .0.message())]
+    /// The host cannot serve for now, and has changed nothing.
+    #[error("{}", explain(.0))]
+    Unavailable(Box<Status>),
+    #[error("{}", explain(.0))]
     Refused(Box<Status>),
     #[error(transparent)]
     Output(#[from] io::Error),
@@ -40,19 +48,12 @@ pub enum Error {
 
 impl From<Status> for Error {
     fn from(status: Status) -> Self {
-        match socket::is_disconnection(&status) {
-            true => Self::Disconnected(status.into()),
-            false => Self::Refused(status.into()),
-        }
-    }
-}
-
-/// `HEDDLE_HOME`, or else `heddle` in the XDG state folder.
-pub fn home() -> Result<PathBuf, Error> {
-    match std::env::var_os("HEDDLE_HOME").filter(|home| !home.is_empty()) {
-        Some(home) => Ok(home.into()),
-        None => {
-            Ok(Xdg::new().ok().and_then(|xdg| xdg.state_dir()).ok_or(Error::NoHome)?.join("heddle"))
+        match () {
+            () if status.metadata().contains_key(UNTOUCHED_HEADER) => {
+                Self::Unavailable(status.into())
+            }
+            () if is_disconnection(&status) => Self::Disconnected(status.into()),
+            () => Self::Refused(status.into()),
         }
     }
 }
@@ -62,24 +63,31 @@ struct Retry {
     patience: Duration,
     since: Option<Instant>,
     pause: Duration,
+    /// Some try may have got through.
+    is_in_doubt: bool,
 }
 
 impl Retry {
     fn new(patience: Duration) -> Self {
-        Self { patience, since: None, pause: RETRY.0 }
+        Self { patience, since: None, pause: RETRY.0, is_in_doubt: false }
     }
 
     /// Returns the error unless the call should be made again.
     async fn after(&mut self, error: Error) -> Result<(), Error> {
-        if !matches!(error, Error::Disconnected(_)) {
+        self.is_in_doubt |= matches!(error, Error::Disconnected(_));
+        let (Error::Disconnected(status) | Error::Unavailable(status)) = error else {
             return Err(error);
-        }
+        };
         let since = *self.since.get_or_insert_with(|| {
-            tracing::warn!("lost the connection to the host; trying again");
+            tracing::warn!("the host is away ({}); trying again", explain(&status).escape_debug());
             Instant::now()
         });
         if since.elapsed() > self.patience {
-            return Err(error);
+            return Err(Error::Disconnected(status));
+        }
+        if !self.is_in_doubt && self.patience != Duration::MAX && since.elapsed() > REFUSAL_PATIENCE
+        {
+            return Err(Error::Unavailable(status));
         }
         tokio::time::sleep(self.pause).await;
         self.pause = (self.pause * 2).min(RETRY.1);
@@ -88,7 +96,7 @@ impl Retry {
 }
 
 /// Repeats a call while the host is away, so the call must be safe to make twice.
-async fn patiently<T, F>(call: impl Fn() -> F) -> Result<T, Error>
+pub async fn patiently<T, F>(call: impl Fn() -> F) -> Result<T, Error>
 where
     F: Future<Output = Result<tonic::Response<T>, Status>>,
 {
@@ -103,39 +111,43 @@ where
 
 #[derive(Clone)]
 pub struct Client {
-    channel: Channel,
+    link: Link,
 }
 
 impl Client {
-    pub async fn connect(home: &Path) -> Result<Self, Error> {
-        let began = Instant::now();
+    pub async fn connect(route: impl Into<Route>) -> Result<Self, Error> {
+        let (route, began) = (route.into(), Instant::now());
         loop {
-            match socket::dial_host(home).await {
-                Ok(channel) => return Ok(Self { channel }),
-                Err(error) if began.elapsed() > START_PATIENCE => {
-                    let causes =
-                        std::iter::successors(Some::<&dyn std::error::Error>(&error), |e| {
-                            e.source()
-                        });
-                    let cause = causes.last().map(ToString::to_string).unwrap_or_default();
-                    return Err(Error::NoHost { home: home.display().to_string(), cause });
+            match route.dial().await {
+                Ok(link) => return Ok(Self { link }),
+                Err(status) if status.code() != Code::Unavailable => return Err(status.into()),
+                Err(status) if began.elapsed() > START_PATIENCE => {
+                    let advice = match route {
+                        Route::Local(_) => "; start one with `heddle up`, or set HEDDLE_HOME",
+                        Route::Remote(_) => "",
+                    };
+                    return Err(Error::NoHost(format!("{}{advice}", status.message())));
                 }
                 Err(_) => tokio::time::sleep(RETRY.0).await,
             }
         }
     }
 
+    pub fn access(&self) -> AccessClient<Link> {
+        AccessClient::new(self.link.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    }
+
     /// For the calls that need no help from this crate.
-    pub fn jobs(&self) -> JobsClient<Channel> {
-        JobsClient::new(self.channel.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    pub fn jobs(&self) -> JobsClient<Link> {
+        JobsClient::new(self.link.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
     }
 
-    pub fn policies(&self) -> PoliciesClient<Channel> {
-        PoliciesClient::new(self.channel.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    pub fn policies(&self) -> PoliciesClient<Link> {
+        PoliciesClient::new(self.link.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
     }
 
-    pub fn queues(&self) -> QueuesClient<Channel> {
-        QueuesClient::new(self.channel.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    pub fn queues(&self) -> QueuesClient<Link> {
+        QueuesClient::new(self.link.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
     }
 
     /// Rides out a restart of the host.
@@ -206,11 +218,15 @@ impl Client {
 
     /// Oldest first.
     pub async fn list(&self, request: ListRequest) -> Result<Vec<Job>, Error> {
-        let mut pages = self.jobs().list(request).await?.into_inner();
-        let mut jobs = Vec::new();
-        while let Some(page) = pages.message().await? {
-            jobs.extend(page.jobs);
-        }
+        let all = || async {
+            let (mut pages, mut jobs) =
+                (self.jobs().list(request.clone()).await?.into_inner(), Vec::new());
+            while let Some(page) = pages.message().await? {
+                jobs.extend(page.jobs);
+            }
+            Ok(jobs.into())
+        };
+        let mut jobs: Vec<Job> = patiently(all).await?;
         jobs.sort_by_key(|job| job.id);
         Ok(jobs)
     }

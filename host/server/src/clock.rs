@@ -4,6 +4,11 @@ use std::time::{Duration, SystemTime};
 
 use heddle_core::Instant;
 
+/// For tokens, whose lives go by the calendar.
+pub(crate) fn wall() -> Instant {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as Instant
+}
+
 pub(crate) struct Clock {
     origin: Instant,
     started: std::time::Instant,
@@ -12,8 +17,7 @@ pub(crate) struct Clock {
 impl Clock {
     /// Starts no earlier than `last`, the latest time that was stored.
     pub(crate) fn after(last: Instant) -> Self {
-        let wall = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as Instant;
-        Self { origin: wall.max(last), started: std::time::Instant::now() }
+        Self { origin: wall().max(last), started: std::time::Instant::now() }
     }
 
     pub(crate) fn now(&self) -> Instant {

@@ -6,6 +6,8 @@ use heddle_core::{
 };
 use heddle_sandbox::Limits;
 
+use crate::access::RequestLimits;
+
 #[derive(Debug, Clone, serde::Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Config {
@@ -20,6 +22,10 @@ pub struct Config {
     pub keep_history: Millis,
     /// The first and last that gangs are given.
     pub gang_ports: [u16; 2],
+    /// Besides root and the host's own user, on its machine.
+    pub admins: Vec<String>,
+    pub admin_groups: Vec<String>,
+    pub requests: RequestLimits,
     pub policy: Limits,
     queue: Vec<QueueTable>,
     rule: Vec<RuleTable>,
@@ -35,6 +41,9 @@ impl Default for Config {
             keep_history: 365 * DAY,
             // Below the ports that Linux hands out by itself.
             gang_ports: [20_000, 29_499],
+            admins: Vec::new(),
+            admin_groups: Vec::new(),
+            requests: RequestLimits::default(),
             policy: Limits::default(),
             queue: Vec::new(),
             rule: Vec::new(),

@@ -4,6 +4,8 @@ use heddle_core::{AdmissionError, JobId, QueueError, SpecError};
 use heddle_sandbox::LoadError;
 use tonic::{Code, Status};
 
+use crate::store::SqlError;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
@@ -30,27 +32,39 @@ pub enum Error {
     NoPolicy,
     #[error("there is no earlier policy to roll back to")]
     NoEarlierPolicy,
-    #[error("this agent speaks protocol {0} and the host {host}; run one version of Heddle on both", host = heddle_proto::PROTOCOL)]
-    Protocol(u32),
+    #[error(
+        "this is Heddle {1}, with protocol {0}, and the host or its relay is {version}, with protocol {protocol}; upgrade the older one",
+        version = heddle_proto::VERSION,
+        protocol = heddle_proto::PROTOCOL
+    )]
+    Protocol(u32, String),
+    #[error("over the network, a call needs a token; set HEDDLE_TOKEN")]
+    NoToken,
+    #[error("the host does not know this token: it has been revoked, or has expired")]
+    UnknownToken,
+    #[error("the token has expired; an administrator makes another with `heddle token create`")]
+    Expired,
+    #[error("{0}")]
+    Denied(String),
+    #[error("{0}, which is the limit; try again in a moment")]
+    OverLimit(String),
+    #[error("cannot look the user up: {0}")]
+    Accounts(std::io::Error),
     #[error("another machine is connected as {0:?}; give this agent another --name")]
     NameTaken(String),
     #[error("the host could not use its store, so nothing was acknowledged: {0}")]
-    Store(String),
-    #[error("the host's scheduling thread has stopped")]
+    Store(#[from] SqlError),
+    #[error("the host has stopped scheduling")]
     Stopped,
-}
-
-impl From<rusqlite::Error> for Error {
-    fn from(error: rusqlite::Error) -> Self {
-        Self::Store(error.to_string())
-    }
 }
 
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
         let code = match error {
-            Error::Spec(SpecError::QueueFull(_)) => Code::ResourceExhausted,
-            Error::Admission(AdmissionError::Denied(..) | AdmissionError::Refused(..)) => {
+            Error::NoToken | Error::UnknownToken | Error::Expired => Code::Unauthenticated,
+            Error::Spec(SpecError::QueueFull(_)) | Error::OverLimit(_) => Code::ResourceExhausted,
+            Error::Denied(_)
+            | Error::Admission(AdmissionError::Denied(..) | AdmissionError::Refused(..)) => {
                 Code::PermissionDenied
             }
             Error::Spec(_)
@@ -63,10 +77,11 @@ impl From<Error> for Status {
             | Error::NoPromise(_)
             | Error::NoPolicy
             | Error::NoEarlierPolicy
-            | Error::Protocol(_)
+            | Error::Protocol(..)
             | Error::NameTaken(_) => Code::FailedPrecondition,
-            Error::Store(_) => Code::Aborted,
-            Error::Stopped => Code::Unavailable,
+            // The change may have been stored, so the client must ask again to find out.
+            Error::Store(SqlError::Postgres(_)) | Error::Stopped => Code::Unavailable,
+            Error::Store(_) | Error::Accounts(_) => Code::Aborted,
         };
         // The message travels in a header, and a client's limit for those is 16 KiB.
         let mut message = error.to_string();

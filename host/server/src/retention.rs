@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use heddle_core::Millis;
+use heddle_core::{Millis, Usage};
 
 use crate::{
     Error,
@@ -30,10 +30,14 @@ async fn sweep(
     keep_history: Millis,
     log_has_secrets: &mut bool,
 ) -> Result<(), Error> {
-    let horizon = engine.read(|engine| Ok(engine.now())).await?.saturating_sub(keep_history);
+    let now = engine.read(|engine| Ok(engine.now())).await?;
+    let horizon = now.saturating_sub(keep_history);
     let found = readers.read(move |db| Ok(tidy::unwanted(db, horizon)?));
-    let tidy::Unwanted { mut jobs, environments, newest } = found.await?;
-    *log_has_secrets |= !environments.is_empty();
+    let tidy::Unwanted { mut jobs, environments, variables, newest } = found.await?;
+    *log_has_secrets |= !environments.is_empty() || !variables.is_empty();
+    for asks in variables.chunks(ENVIRONMENTS_AT_ONCE).map(Vec::from) {
+        engine.call(move |engine| Ok(engine.store().erase_variables(&asks)?)).await?;
+    }
     for ids in environments.chunks(ENVIRONMENTS_AT_ONCE).map(Vec::from) {
         engine.call(move |engine| Ok(engine.store().erase_environments(&ids, newest)?)).await?;
     }
@@ -45,5 +49,7 @@ async fn sweep(
             .call(move |engine| Ok(engine.store().delete_some(&mut jobs).map(|()| jobs)?))
             .await?;
     }
-    Ok(())
+    // Policies need the recent records of use, however short the history.
+    let before = horizon.min(now.saturating_sub(Usage::KEPT_FOR + Usage::PERIOD));
+    engine.call(move |engine| engine.delete_records(before)).await
 }

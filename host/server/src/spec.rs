@@ -4,9 +4,9 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use heddle_core::{
     Constraint, Gpu, JobId, JobSpec, Labels, NodeSpec, Owner, RequeueOn, Resources, SpecError,
-    StageSpec, WHOLE_GPU, limits, link_stages,
+    StageSpec, Users, WHOLE_GPU, limits, link_stages,
 };
-use heddle_proto as proto;
+use heddle_proto::{self as proto, node_spec};
 use prost::Message;
 use sha2::{Digest, Sha256};
 
@@ -21,6 +21,8 @@ const LATEST_TIME: u64 = 221_876_928_000_000;
 pub(crate) struct Submission {
     pub(crate) spec: JobSpec,
     pub(crate) job: proto::JobSpec,
+    /// Each stage's own, packed. They are taken out of `job`, to be erased before it.
+    pub(crate) variables: Vec<Vec<u8>>,
     pub(crate) environment_sha256: [u8; 32],
     pub(crate) key: Option<String>,
 }
@@ -64,7 +66,13 @@ impl Submission {
         };
         let environment_sha256 = Sha256::digest(&job.environment).into();
         let key = Some(request.key).filter(|key| !key.is_empty());
-        Ok(Self { spec, job, environment_sha256, key })
+        let pack = |stage: &mut proto::Stage| {
+            let entries =
+                stage.command.iter_mut().flat_map(|command| std::mem::take(&mut command.env));
+            entries.flat_map(|entry| entry.into_iter().chain([0])).collect()
+        };
+        let variables = job.stages.iter_mut().map(pack).collect();
+        Ok(Self { spec, job, variables, environment_sha256, key })
     }
 
     /// Copies what its queue filled in to the form that is stored.
@@ -215,5 +223,10 @@ pub fn node(node: &proto::NodeSpec) -> NodeSpec {
         labels: labels(&node.labels),
         capacity: Resources { gpu_millis: sound * WHOLE_GPU, ..capacity },
         gpus: node.gpus.iter().map(gpu).collect(),
+        users: match &node.users {
+            None => Users::All,
+            Some(node_spec::Users::AllButUser(user)) => Users::AllBut(user.as_str().into()),
+            Some(node_spec::Users::OnlyUser(user)) => Users::Only(user.as_str().into()),
+        },
     }
 }

@@ -3,7 +3,7 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use heddle_core::SpecError;
+use heddle_core::{Name, SpecError};
 use heddle_proto::{PolicyInfo, PolicySetting, SetPolicyRequest, Swap, policy_source::Policy};
 use heddle_sandbox::{Chain, Choice, LoadError, Program, Sandbox, Settings, Source};
 use prost::Message;
@@ -12,6 +12,7 @@ use tokio::sync::Mutex;
 
 use crate::{
     Error,
+    access::CONFIGURATION,
     engine::{Feed, Handle, Learner, Purpose},
 };
 
@@ -25,6 +26,7 @@ pub(crate) struct Swapper {
     programs: Arc<Mutex<HashMap<String, Program>>>,
     /// Operators' swaps take turns.
     turn: Arc<Mutex<()>>,
+    listing: Arc<Mutex<()>>,
 }
 
 async fn off_thread<T: Send + 'static>(
@@ -37,7 +39,13 @@ async fn off_thread<T: Send + 'static>(
 
 impl Swapper {
     pub(crate) fn new(engine: Handle, sandbox: Sandbox) -> Self {
-        Self { engine, sandbox, programs: Arc::default(), turn: Arc::default() }
+        Self {
+            engine,
+            sandbox,
+            programs: Arc::default(),
+            turn: Arc::default(),
+            listing: Arc::default(),
+        }
     }
 
     pub(crate) async fn choose_at_start(
@@ -46,16 +54,21 @@ impl Swapper {
     ) -> Result<(), Error> {
         let mark =
             policy.as_ref().map(|policy| hex::encode(Sha256::digest(policy.encode_to_vec())));
-        if mark == self.engine.read(|engine| Ok(engine.store().start_policy()?)).await? {
+        let last = self
+            .engine
+            .read(|engine| Ok((engine.store().start_policy()?, engine.store().is_shared())));
+        let (last, is_shared) = last.await?;
+        // Hosts that share a store take turns to start, and one without a policy has no say in it.
+        if mark == last || (mark.is_none() && is_shared) {
             return Ok(());
         }
         if let Some(policy) = policy {
-            self.set(policy).await?;
+            self.set(policy, CONFIGURATION.into()).await?;
         }
         self.engine.call(move |engine| Ok(engine.store().set_start_policy(mark.as_deref())?)).await
     }
 
-    pub(crate) async fn set(&self, request: SetPolicyRequest) -> Result<Swap, Error> {
+    pub(crate) async fn set(&self, request: SetPolicyRequest, by: Name) -> Result<Swap, Error> {
         let _turn = self.turn.lock().await;
         SpecError::count("add-ons", request.with.len(), 0, MOST_ADD_ONS)?;
         let (mut programs, mut parts, mut components) = (Vec::new(), Vec::new(), Vec::new());
@@ -81,7 +94,7 @@ impl Swapper {
         }
         let main = parts.remove(0);
         let choice = Choice { settings: request.settings, with: parts, ..main };
-        let swap = self.teach(chain, choice, Purpose::Set { components }).await?;
+        let swap = self.teach(chain, choice, Purpose::Set { by, components }).await?;
         let wanted = self.known().await?.0;
         let wanted: Vec<_> = wanted.iter().map(Choice::component_sha256).collect();
         let mut kept = self.programs.lock().await;
@@ -97,10 +110,10 @@ impl Swapper {
         Ok((built_in.chain(lineage.parts().cloned()).collect(), lineage.current()))
     }
 
-    pub(crate) async fn roll_back(&self) -> Result<Swap, Error> {
+    pub(crate) async fn roll_back(&self, by: Name) -> Result<Swap, Error> {
         let _turn = self.turn.lock().await;
         let previous = self.engine.read(|e| e.lineage().previous().ok_or(Error::NoEarlierPolicy));
-        self.bring_back(previous.await?, Purpose::RollBack).await?.ok_or(Error::Stopped)
+        self.bring_back(previous.await?, Purpose::RollBack { by }).await?.ok_or(Error::Stopped)
     }
 
     pub(crate) async fn keep_a_policy_running(self) -> Result<(), Error> {
@@ -178,6 +191,8 @@ impl Swapper {
 
     /// The built-ins, then the files in the lineage.
     pub(crate) async fn list(&self) -> Result<Vec<PolicyInfo>, Error> {
+        // Anybody may ask, and each answer takes a thread.
+        let _turn = self.listing.lock().await;
         let (known, current) = self.known().await?;
         let active: Vec<_> = current.parts().map(Choice::component_sha256).collect();
         let mut policies: Vec<PolicyInfo> = Vec::new();

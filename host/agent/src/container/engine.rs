@@ -106,6 +106,7 @@ impl Engine {
 
 /// For a container whose keeper has died. It blocks, and gives up if the engine stays away.
 pub(crate) fn remove_orphan(place: &ContainerPlace) {
+    super::mounts::unpin(&place.name);
     let remove =
         async || Engine::connect(Path::new(&place.engine)).await?.remove(&place.name).await;
     let persist = async || {

@@ -2,6 +2,7 @@
 //! has the engine run the container, passes on its output and TERM, and removes it.
 
 mod engine;
+mod mounts;
 mod spec;
 
 use std::{
@@ -71,6 +72,7 @@ pub async fn contain() -> io::Result<()> {
         Err(cause) => Report { exit: Some(Exit::NotStarted(cause)), ..Report::default() },
     };
     channel.write_all(&record::frame(&report))?;
+    mounts::unpin(&keeper.name);
     keeper.engine.remove(&keeper.name).await.map_err(io::Error::other)
 }
 

@@ -28,6 +28,7 @@ use crate::{
     CONTAIN_COMMAND,
     processes::{TAG, own_program},
     record,
+    users::stay_guest,
 };
 
 fn path(bytes: &[u8]) -> &Path {
@@ -38,9 +39,15 @@ fn path(bytes: &[u8]) -> &Path {
 pub(super) fn prepare(launch: &Launch) -> Result<(), String> {
     rustix::process::umask(Mode::from_bits_truncate(launch.umask.unwrap_or(0o077)));
     let cwd = path(&launch.cwd);
-    match fs::metadata(cwd) {
-        Ok(found) if found.is_dir() => Ok(()),
-        Ok(_) => Err(format!("its folder, {}, is not a folder on this node", cwd.display())),
+    // The dot makes this need the right to enter it.
+    match fs::metadata(cwd.join(".")) {
+        Ok(_) => Ok(()),
+        Err(cause) if cause.kind() == io::ErrorKind::NotADirectory => {
+            Err(format!("its folder, {}, is not a folder on this node", cwd.display()))
+        }
+        Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => {
+            Err(format!("its user may not enter its folder, {}, on this node", cwd.display()))
+        }
         Err(cause) => Err(format!("its folder, {}, is not on this node: {cause}", cwd.display())),
     }
 }
@@ -50,7 +57,7 @@ pub(super) fn open_output(output: &OutputFile) -> Result<File, String> {
     let open = || {
         path.parent().map_or(Ok(()), fs::create_dir_all)?;
         // A named pipe with no reader must fail, and not hang the supervisor.
-        let mut flags = OFlags::NONBLOCK;
+        let mut flags = OFlags::NONBLOCK | OFlags::NOCTTY;
         flags.set(OFlags::TRUNC, output.truncate);
         let mut options = OpenOptions::new();
         let file =
@@ -61,14 +68,28 @@ pub(super) fn open_output(output: &OutputFile) -> Result<File, String> {
     open().map_err(|cause: io::Error| format!("cannot write to {}: {cause}", path.display()))
 }
 
-pub(super) fn spawn(launch: &Launch, stdout: Stdio, stderr: Stdio) -> Result<Pid, String> {
+/// For a guest, call this as them.
+pub(super) fn spawn(
+    launch: &Launch,
+    is_guest: bool,
+    stdout: Stdio,
+    stderr: Stdio,
+) -> Result<Pid, String> {
     let mut argv = launch.argv.iter().map(|word| OsStr::from_bytes(word));
     let name = Path::new(argv.next().ok_or("its command is empty")?);
     // Giving `Command` a full path keeps it on the fast `posix_spawn`.
     let program = program::find(name, path(&launch.cwd), &launch.environment)
         .ok_or_else(|| format!("the program {} is not in its PATH on this node", name.display()))?;
     let environment = variables(&launch.environment);
-    let spawned = Command::new(&program)
+    let mut command = Command::new(&program);
+    if is_guest {
+        #[expect(unsafe_code, reason = "`Command::uid` would drop the user's groups")]
+        // SAFETY: It only makes system calls, and this process has one thread.
+        unsafe {
+            command.pre_exec(stay_guest);
+        }
+    }
+    let spawned = command
         .arg0(name)
         .args(argv)
         .current_dir(path(&launch.cwd))

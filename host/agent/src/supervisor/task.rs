@@ -21,6 +21,7 @@ use crate::{
     output::Writer,
     processes::{SWEEP, reap, signal_descendants},
     record,
+    users::as_guest,
 };
 
 const SAMPLE_EVERY: Duration = Duration::from_secs(1);
@@ -47,18 +48,22 @@ pub(super) struct Task {
 
 impl Task {
     pub(super) fn start(start: &Start, launch: &Launch, log: PathBuf) -> Result<Self, String> {
-        spawn::prepare(launch)?;
-        let file = match &launch.output {
-            Some(Output::File(output)) => Some(spawn::open_output(output)?),
-            _ => None,
+        let guest = start.guest.as_ref();
+        let no_switch = |cause| format!("its node cannot act as its user: {cause}");
+        let open = || {
+            spawn::prepare(launch)?;
+            let Some(Output::File(output)) = &launch.output else { return Ok(None) };
+            spawn::open_output(output).map(Some)
         };
+        let file = as_guest(guest, open).map_err(no_switch)??;
         let mut pipes = Vec::new();
         let mut stream = || -> io::Result<Stdio> {
             Ok(match (&file, &launch.output) {
                 (Some(file), _) => file.try_clone()?.into(),
                 (None, Some(_)) => Stdio::null(),
                 (None, None) => {
-                    let (reader, writer) = io::pipe()?;
+                    // Only a pipe's maker may open it again, as /dev/stdout.
+                    let (reader, writer) = as_guest(guest, io::pipe)??;
                     pipes.push((reader, writer.try_clone()?));
                     writer.into()
                 }
@@ -67,7 +72,11 @@ impl Task {
         let streams = stream().and_then(|stdout| Ok((stdout, stream()?)));
         let (stdout, stderr) = streams.map_err(|cause| format!("cannot set up output: {cause}"))?;
         let (main, container, extra_grace) = match start.place.clone() {
-            None => (spawn::spawn(launch, stdout, stderr)?, None, Duration::ZERO),
+            None => {
+                let spawned =
+                    as_guest(guest, || spawn::spawn(launch, guest.is_some(), stdout, stderr));
+                (spawned.map_err(no_switch)??, None, Duration::ZERO)
+            }
             Some(place) => {
                 let keeper = spawn::spawn_keeper(start, launch, stdout, stderr);
                 let (pid, socket) =

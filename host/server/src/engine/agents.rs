@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use heddle_core::{AttemptId, Exit, NodeId, Report};
+use heddle_core::{AttemptId, Exit, NodeId, Report, SpecError, limits};
 use heddle_proto::{self as proto, HostMessage, Launch, ReadOutput, progress::Said, report};
 use rustc_hash::FxHashMap;
 use tokio::sync::mpsc;
@@ -104,10 +104,11 @@ impl Engine {
         ended: Vec<proto::Report>,
         sender: Sender,
     ) -> Result<Session, Error> {
-        if hello.protocol != proto::PROTOCOL {
-            return Err(Error::Protocol(hello.protocol));
-        }
         let described = hello.node.unwrap_or_default();
+        if hello.protocol != proto::PROTOCOL {
+            return Err(Error::Protocol(hello.protocol, described.version));
+        }
+        SpecError::count("length of an incarnation", hello.incarnation.len(), 0, limits::TEXT)?;
         let known = self.cluster.node_named(&described.name).map(|node| node.id());
         let record = known.and_then(|node| self.agents.records.get(&node));
         let is_same = record.is_some_and(|record| record.incarnation == hello.incarnation);

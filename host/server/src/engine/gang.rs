@@ -5,6 +5,7 @@ use heddle_proto::push_variable;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Engine;
+use crate::store;
 
 /// Every member gets a copy of the list of nodes, so a longer one is left out.
 const NODE_LIST_BYTES: usize = 16 << 10;
@@ -45,7 +46,7 @@ impl Gang {
 }
 
 impl Engine {
-    pub(super) fn gang(&mut self, attempt: &Attempt) -> rusqlite::Result<Gang> {
+    pub(super) fn gang(&mut self, attempt: &Attempt) -> store::Result<Gang> {
         let key @ (ask, number) = (attempt.ask, attempt.task.attempt);
         let members = self.store.gang_members(ask, number)?;
         let port = self.store.port_of(ask, number)?.map_or_else(|| self.take_port(key), Ok)?;
@@ -85,7 +86,7 @@ impl Engine {
 
     /// The next in turn that no running gang has. Agents can share a machine, so that goes for the
     /// whole cluster. Only if every one is taken is one given twice.
-    fn take_port(&mut self, (ask, number): (AskId, u32)) -> rusqlite::Result<u16> {
+    fn take_port(&mut self, (ask, number): (AskId, u32)) -> store::Result<u16> {
         let [first, last] = self.config.gang_ports;
         let mut port = first;
         for _ in first..=last {

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use tokio::sync::watch;
 
 use super::{Engine, watchers::Waiter};
-use crate::{Error, spec::Submission, store::read};
+use crate::{Error, access::Person, spec::Submission, store::read};
 
 /// How many stages `why` gives a reason for.
 const REASONS: usize = 20;
@@ -92,38 +92,55 @@ impl Engine {
         }
     }
 
+    /// Those of the jobs that are not live, so that only the store knows of them.
+    pub(crate) fn not_live(&self, jobs: &[JobId]) -> Vec<JobId> {
+        jobs.iter().copied().filter(|job| !self.cluster.has_job(*job)).collect()
+    }
+
     /// Returns those of the jobs that had ended already.
-    pub(crate) fn cancel(&mut self, jobs: &[JobId], user: &str) -> Result<Vec<JobId>, Error> {
-        let ended: Vec<_> =
-            jobs.iter().copied().filter(|job| !self.cluster.has_job(*job)).collect();
-        ended.iter().try_for_each(|job| read::verdict(self.store.db(), *job).map(drop))?;
-        for &job in jobs {
+    pub(crate) fn cancel(&mut self, jobs: &[JobId], by: &Person) -> Result<Vec<JobId>, Error> {
+        let ended = self.not_live(jobs);
+        let owners = Vec::from_iter(
+            jobs.iter().filter_map(|&job| Some((job, self.cluster.owner(job)?.clone()))),
+        );
+        owners.iter().try_for_each(|(job, owner)| by.check_owns(owner, "cancel", *job))?;
+        for (job, owner) in owners {
             // An earlier job in the list may have taken this one down with it.
-            let _ = self.cluster.cancel(job, Cancellation::ByUser(user.into()));
+            let _ = self.cluster.cancel(job, Cancellation::ByUser(by.name().into()));
+            if *owner != *by.name() {
+                self.record(by.name(), &format!("cancelled job {job} of {owner}"))?;
+            }
         }
         Ok(ended)
     }
 
-    pub(crate) fn set_priority(&mut self, job: JobId, priority: i32) -> Result<(), Error> {
+    pub(crate) fn set_priority(
+        &mut self,
+        job: JobId,
+        priority: i32,
+        by: &Person,
+    ) -> Result<(), Error> {
+        let owner = read::owner(self.store.db(), job)?;
+        by.check_owns(&owner, "change", job)?;
         match self.cluster.set_priority(job, priority) {
-            Ok(()) => Ok(self.store.set_priority(job, priority)?),
-            Err(JobError::Queue(cause)) => Err(cause.into()),
-            Err(JobError::NotLive(_)) => {
-                read::verdict(self.store.db(), job).and(Err(Error::Ended(job)))
-            }
+            Ok(()) => self.store.set_priority(job, priority)?,
+            Err(JobError::Queue(cause)) => return Err(cause.into()),
+            Err(JobError::NotLive(_)) => return Err(Error::Ended(job)),
         }
-    }
-
-    /// Call between batches.
-    pub(crate) fn wait(&mut self, jobs: &[JobId], waiter: &Waiter) -> Result<(), Error> {
-        for &job in jobs {
-            if self.cluster.has_job(job) {
-                self.watchers.wait(job, waiter.clone());
-            } else if let Some(end) = read::job_end(self.store.db(), job)? {
-                let _ = waiter.send(Ok(end));
-            }
+        if owner != by.name() {
+            self.record(
+                by.name(),
+                &format!("set the priority of job {job} of {owner} to {priority}"),
+            )?;
         }
         Ok(())
+    }
+
+    /// Call between batches. Returns those of the jobs that are not live, which it will not report.
+    pub(crate) fn wait(&mut self, jobs: &[JobId], waiter: &Waiter) -> Vec<JobId> {
+        let live = jobs.iter().filter(|job| self.cluster.has_job(**job));
+        live.for_each(|&job| self.watchers.wait(job, waiter.clone()));
+        self.not_live(jobs)
     }
 
     /// Call between batches. `None` if the job is not live.

@@ -9,7 +9,10 @@ use rustc_hash::FxHashMap;
 use super::{Engine, gang::Gang};
 use crate::{
     output_path::Destination,
-    store::read::{self, StageInJob},
+    store::{
+        self,
+        read::{self, StageInJob},
+    },
 };
 
 const STAGES_CACHED: usize = 64;
@@ -22,17 +25,14 @@ pub(super) struct Launcher {
     pub(super) last_port: Option<u16>,
 }
 
-fn load(db: &rusqlite::Connection, ask: AskId) -> rusqlite::Result<(StageInJob, Vec<u8>)> {
+fn load(db: &store::Db, ask: AskId) -> store::Result<(StageInJob, Vec<u8>)> {
     let found = read::stage(db, ask)?;
     let has_image = found.stage.command.as_ref().is_some_and(|command| command.container.is_some());
     let mut environment = if has_image { Vec::new() } else { read::environment(db, ask.job())? };
     if let Some(command) = &found.stage.command {
         push_variable(&mut environment, "PWD", &command.cwd);
-        for entry in &command.env {
-            environment.extend_from_slice(entry);
-            environment.push(0);
-        }
     }
+    environment.extend(read::variables(db, ask)?);
     push_variable(&mut environment, "HEDDLE_JOB_ID", ask.job().to_string());
     push_variable(&mut environment, "HEDDLE_STAGE", &found.stage.name);
     push_variable(
@@ -45,7 +45,7 @@ fn load(db: &rusqlite::Connection, ask: AskId) -> rusqlite::Result<(StageInJob, 
 
 impl Engine {
     /// Queues the order. It is sent after the commit.
-    pub(super) fn launch(&mut self, attempt: &Attempt) -> rusqlite::Result<()> {
+    pub(super) fn launch(&mut self, attempt: &Attempt) -> store::Result<()> {
         let cache = &mut self.launcher.stages;
         if !cache.contains_key(&attempt.ask) {
             if cache.len() == STAGES_CACHED {
@@ -80,6 +80,7 @@ impl Engine {
             cwd: command.map(|command| command.cwd.clone()).unwrap_or_default(),
             environment: environment.into(),
             output,
+            user: found.user.clone(),
             umask: command.and_then(|command| command.umask),
             gpus: attempt.gpus.iter().map(|&gpu| gpu.into()).collect(),
             shared_gpus: shared_gpus.unwrap_or_default(),

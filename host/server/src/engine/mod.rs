@@ -5,13 +5,16 @@
 //! a slow disk costs latency but little throughput, and the core is never ahead of the store by
 //! more than one batch.
 
+mod access;
 mod agents;
 mod gang;
+mod handle;
 mod jobs;
 mod launch;
 mod nodes;
 mod policy;
 mod queues;
+mod turns;
 mod watchers;
 
 use std::{
@@ -19,26 +22,29 @@ use std::{
     time::Duration,
 };
 
+pub(crate) use handle::Handle;
 use heddle_core::{AttemptId, Cluster, Effect, JobId};
 pub(crate) use policy::{Feed, Learner, Purpose};
 use tokio::sync::oneshot;
+pub(crate) use turns::Lane;
 
-use self::{agents::Agents, launch::Launcher, policy::Policy, watchers::Watchers};
+use self::{
+    agents::Agents, handle::Input, launch::Launcher, policy::Policy, turns::Turns,
+    watchers::Watchers,
+};
 use crate::{
     Config, Error,
+    access::Keyring,
     clock::Clock,
-    store::{HostRow, LoadError, Store},
+    store::{self, SqlError, Store},
 };
 
-/// Bounds how long a flood of requests can put off a round.
-const BATCH: usize = 1_024;
 const RELOAD_PAUSE: Duration = Duration::from_millis(100);
 /// An attempt's id is its host's epoch followed by a count, so no counter has to be stored.
 const EPOCH_SHIFT: u32 = 30;
 
-type Input = Box<dyn FnOnce(&mut Engine) + Send>;
 /// Runs after the commit, with the cause if that failed.
-type Reply = Box<dyn FnOnce(Option<&str>) + Send>;
+type Reply = Box<dyn FnOnce(Option<&SqlError>) + Send>;
 
 pub(crate) struct Engine {
     config: Config,
@@ -50,47 +56,10 @@ pub(crate) struct Engine {
     launcher: Launcher,
     watchers: Watchers,
     replies: Vec<Reply>,
-    queries: Vec<Input>,
+    keyring: Keyring,
+    is_deposed: bool,
     /// A write in this batch failed, so the core no longer matches the store.
-    failure: Option<String>,
-}
-
-#[derive(Clone)]
-pub(crate) struct Handle(mpsc::Sender<Input>);
-
-impl Handle {
-    pub(crate) fn send(&self, input: impl FnOnce(&mut Engine) + Send + 'static) {
-        // If the engine has stopped, the whole host is stopping.
-        let _ = self.0.send(Box::new(input));
-    }
-
-    /// Runs `change` in a batch, and answers once that batch is on disk.
-    pub(crate) async fn call<T: Send + 'static>(
-        &self,
-        change: impl FnOnce(&mut Engine) -> Result<T, Error> + Send + 'static,
-    ) -> Result<T, Error> {
-        let (reply, answer) = oneshot::channel();
-        self.send(move |engine| {
-            let result = change(engine);
-            if let Err(Error::Store(cause)) = &result {
-                engine.failure.get_or_insert_with(|| cause.clone());
-            }
-            engine.replies.push(Box::new(move |failure| {
-                let _ = reply.send(failure.map_or(result, |cause| Err(Error::Store(cause.into()))));
-            }));
-        });
-        answer.await.map_err(|_| Error::Stopped)?
-    }
-
-    /// Runs `query` between batches, when the core holds just what is committed.
-    pub(crate) async fn read<T: Send + 'static>(
-        &self,
-        query: impl FnOnce(&mut Engine) -> Result<T, Error> + Send + 'static,
-    ) -> Result<T, Error> {
-        let (reply, answer) = oneshot::channel();
-        self.send(|engine| engine.queries.push(Box::new(|engine| _ = reply.send(query(engine)))));
-        answer.await.map_err(|_| Error::Stopped)?
-    }
+    failure: Option<SqlError>,
 }
 
 fn empty_cluster(config: &Config, clock: &Clock) -> Box<Cluster> {
@@ -101,14 +70,13 @@ fn empty_cluster(config: &Config, clock: &Clock) -> Box<Cluster> {
 }
 
 impl Engine {
-    pub(crate) fn load(store: Store, config: Config) -> Result<Self, LoadError> {
-        let HostRow { epoch, clock, lineage } = store.host_row()?;
-        let clock = Clock::after(clock);
+    pub(crate) fn load(mut store: Store, config: Config, keyring: Keyring) -> store::Result<Self> {
+        let (clock, lineage) = (Clock::after(store.clock()?), store.lineage()?);
         let mut cluster = empty_cluster(&config, &clock);
         let records = store.load(&mut cluster)?;
+        keyring.reset(store.grants()?);
         // Following the clock keeps ids unique even after the store is replaced by an older one.
-        let epoch = (epoch + 1).max(clock.now() / 1_000);
-        store.set_epoch(epoch)?;
+        let epoch = store.begin_epoch(clock.now() / 1_000)?;
         store.commit(clock.now())?;
         cluster.skip_ids(JobId(0), AttemptId(epoch << EPOCH_SHIFT));
         Ok(Self {
@@ -121,38 +89,58 @@ impl Engine {
             launcher: Launcher::default(),
             watchers: Watchers::default(),
             replies: Vec::new(),
-            queries: Vec::new(),
+            keyring,
+            is_deposed: false,
             failure: None,
         })
     }
 
-    /// The receiver resolves if the thread ends.
-    pub(crate) fn spawn(self) -> std::io::Result<(Handle, oneshot::Receiver<()>)> {
-        let (handle, inputs) = mpsc::channel();
-        let (alive, ended) = oneshot::channel();
-        std::thread::Builder::new().name("engine".into()).spawn(move || {
-            let _alive = alive;
-            self.run(&inputs);
-        })?;
-        Ok((Handle(handle), ended))
+    /// The receiver gets the cause when the thread ends.
+    pub(crate) fn spawn(self) -> std::io::Result<(Handle, oneshot::Receiver<Error>)> {
+        let (inputs, received) = mpsc::channel();
+        let (end, ended) = oneshot::channel();
+        std::thread::Builder::new()
+            .name("engine".into())
+            .spawn(move || end.send(self.run(&received)))?;
+        Ok((Handle { inputs, lane: Lane::CLUSTER }, ended))
     }
 
-    fn run(mut self, inputs: &Receiver<Input>) {
-        loop {
-            let timer = self.cluster.next_timer().into_iter().chain(self.policy_timer()).min();
+    pub(crate) fn depose(&mut self) {
+        self.is_deposed = true;
+    }
+
+    fn run(mut self, inputs: &Receiver<Input>) -> Error {
+        let (mut changes, mut queries) = (Turns::new(), Turns::new());
+        while !self.is_deposed {
+            let backlog = (!changes.is_empty() || !queries.is_empty()).then_some(0);
+            let timer = [backlog, self.cluster.next_timer(), self.policy_timer()]
+                .into_iter()
+                .flatten()
+                .min();
             let first =
                 match inputs.recv_timeout(timer.map_or(Duration::MAX, |t| self.clock.until(t))) {
                     Ok(input) => Some(input),
                     Err(RecvTimeoutError::Timeout) => None,
-                    Err(RecvTimeoutError::Disconnected) => return,
+                    Err(RecvTimeoutError::Disconnected) => break,
                 };
-            self.cluster.advance(self.clock.now());
-            for input in first.into_iter().chain(inputs.try_iter()).take(BATCH) {
-                input(&mut self);
+            for input in first.into_iter().chain(inputs.try_iter()) {
+                match input {
+                    Input::Change(lane, work) => changes.push(lane, work),
+                    Input::Query(lane, work) => queries.push(lane, work),
+                }
             }
+            self.cluster.advance(self.clock.now());
+            changes.go_round(|work| work(&mut self));
             self.run_policy();
-            self.finish_batch();
+            if let Err(cause) = self.finish_batch() {
+                if self.store.is_shared() {
+                    return cause.into();
+                }
+                self.recover(&cause);
+            }
+            queries.go_round(|work| work(&mut self));
         }
+        Error::Stopped
     }
 
     pub(crate) fn now(&self) -> heddle_core::Instant {
@@ -160,14 +148,14 @@ impl Engine {
     }
 
     /// Notes the result of a write that no caller is waiting for.
-    fn written(&mut self, result: rusqlite::Result<()>) {
+    fn written(&mut self, result: store::Result<()>) {
         if let Err(error) = result {
-            self.failure.get_or_insert_with(|| error.to_string());
+            self.failure.get_or_insert(error);
         }
     }
 
     /// Brings the open transaction up to date with the core.
-    fn save_effects(&mut self) -> rusqlite::Result<()> {
+    fn save_effects(&mut self) -> store::Result<()> {
         let effects = self.cluster.take_effects();
         for effect in &effects {
             let mut note = Default::default();
@@ -186,7 +174,7 @@ impl Engine {
         })
     }
 
-    fn finish_batch(&mut self) {
+    fn finish_batch(&mut self) -> store::Result<()> {
         if self.failure.is_none() {
             let committed =
                 self.save_effects().and_then(|()| self.store.commit(self.cluster.now()));
@@ -197,26 +185,28 @@ impl Engine {
             self.agents.flush();
             self.watchers.flush(self.store.db());
         }
-        self.replies.drain(..).for_each(|reply| reply(failure.as_deref()));
-        if let Some(cause) = failure {
-            tracing::error!("a commit failed, so the host is reloading what is stored: {cause}");
-            while let Err(error) = self.reload() {
-                tracing::error!("cannot reload the store: {error}");
-                std::thread::sleep(RELOAD_PAUSE);
-            }
-            // Whatever failed is likely to be tried again at once.
+        self.replies.drain(..).for_each(|reply| reply(failure.as_ref()));
+        failure.map_or(Ok(()), Err)
+    }
+
+    fn recover(&mut self, cause: &SqlError) {
+        tracing::error!("a commit failed, so the host is reloading what is stored: {cause}");
+        while let Err(error) = self.reload() {
+            tracing::error!("cannot reload the store: {error}");
             std::thread::sleep(RELOAD_PAUSE);
         }
-        std::mem::take(&mut self.queries).into_iter().for_each(|query| query(self));
+        // Whatever failed is likely to be tried again at once.
+        std::thread::sleep(RELOAD_PAUSE);
     }
 
     /// Forgets all that is not stored. Agents and waiting clients reconnect, and repeat themselves.
-    fn reload(&mut self) -> Result<(), LoadError> {
+    fn reload(&mut self) -> store::Result<()> {
         self.store.roll_back();
         let mut cluster = empty_cluster(&self.config, &self.clock);
         let records = self.store.load(&mut cluster)?;
         cluster.skip_ids(JobId(0), self.cluster.last_attempt());
-        self.policy.reset(self.store.host_row()?.lineage);
+        self.keyring.reset(self.store.grants()?);
+        self.policy.reset(self.store.lineage()?);
         self.cluster = cluster;
         self.agents.reset(records);
         self.launcher = Launcher::default();

@@ -1,6 +1,6 @@
 //! What agents and operators say about nodes, and the list of them.
 
-use heddle_core::{NodeId, NodeState, SpecError, limits};
+use heddle_core::{NodeId, NodeState, SpecError, Users, limits};
 use heddle_proto as proto;
 
 use super::Engine;
@@ -14,6 +14,10 @@ impl Engine {
         incarnation: String,
     ) -> Result<NodeId, Error> {
         SpecError::count("length of a node's address", spec.address.len(), 0, limits::TEXT)?;
+        SpecError::count("length of a node's version", spec.version.len(), 0, limits::TEXT)?;
+        if !proto::is_plain_name(&spec.name) {
+            return Err(Error::Invalid(format!("{:?} cannot name a node", spec.name)));
+        }
         let node = self.cluster.describe_node(spec::node(&spec))?;
         let drain_note = self.agents.records.remove(&node).and_then(|old| old.drain_note);
         let record =
@@ -56,7 +60,8 @@ impl Engine {
             self.store.save_node(record)?;
             self.cluster.set_drained(node, !resume);
         }
-        Ok(())
+        let verb = if resume { "resumed" } else { "drained" };
+        Ok(self.record(user, &format!("{verb} {}{colon}{reason}", names.join(", ")))?)
     }
 
     pub(crate) fn nodes(&self) -> Vec<proto::Node> {
@@ -79,6 +84,12 @@ impl Engine {
                 gpus: spec.gpus,
                 not_enforced: spec.not_enforced,
                 address: spec.address,
+                users: match &node.spec().users {
+                    Users::All => "all".into(),
+                    Users::AllBut(user) => format!("all but {user}"),
+                    Users::Only(user) => format!("only {user}"),
+                },
+                version: spec.version,
             })
         };
         self.cluster.nodes().iter().filter_map(describe).collect()

@@ -7,13 +7,13 @@ use std::{
 };
 
 use bytes::Bytes;
-use heddle_core::{Event, Instant, JobId, Replay, Topics};
+use heddle_core::{Event, Instant, JobId, Name, Replay, Topics};
 use heddle_proto::{HeldJob, PolicyStatus, Swap};
 use heddle_sandbox::{Chain, Choice, Fault, Lineage, LoadError};
 use tokio::sync::Notify;
 
 use super::Engine;
-use crate::Error;
+use crate::{Error, store::SqlError};
 
 /// Events in one step of a replay. Making them takes the engine well under a millisecond.
 const CHUNK: usize = 2_048;
@@ -43,10 +43,13 @@ impl Learner {
 #[derive(Clone)]
 pub(crate) enum Purpose {
     Set {
+        by: Name,
         /// The files among its parts, by hash.
         components: Vec<(String, Bytes)>,
     },
-    RollBack,
+    RollBack {
+        by: Name,
+    },
     /// Brings up the lineage's current policy after a start or a fault.
     Recover,
 }
@@ -120,7 +123,7 @@ impl Engine {
 
     pub(super) fn policy_timer(&self) -> Option<Instant> {
         // A read can find a fault, and the record of that still has to be committed.
-        if !self.store.db().is_autocommit() || self.failure.is_some() {
+        if self.store.db().is_in_transaction() || self.failure.is_some() {
             return Some(0);
         }
         let (chain, _) = self.policy.active.as_ref()?;
@@ -238,7 +241,7 @@ impl Engine {
         let weak = Arc::downgrade(shared);
         if !self.policy.learners.iter().any(|known| known.ptr_eq(&weak)) {
             if learner.replay.has_begun() {
-                return Err(Error::Store("it was reloaded during the swap".into()));
+                return Err(SqlError::content("it was reloaded during the swap").into());
             }
             self.policy.learners.push(weak);
         }
@@ -272,20 +275,30 @@ impl Engine {
         match &purpose {
             Purpose::Recover => {}
             // A fault in the meantime may have gone back to it already.
-            Purpose::RollBack if lineage.current() == choice => {}
-            Purpose::RollBack if lineage.previous() == Some(choice.clone()) => lineage.roll_back(),
-            Purpose::RollBack => return Err(Error::NoEarlierPolicy),
-            Purpose::Set { components } => {
+            Purpose::RollBack { .. } if lineage.current() == choice => {}
+            Purpose::RollBack { .. } if lineage.previous() == Some(choice.clone()) => {
+                lineage.roll_back()
+            }
+            Purpose::RollBack { .. } => return Err(Error::NoEarlierPolicy),
+            Purpose::Set { components, .. } => {
                 for (sha256, component) in components {
                     self.store.save_component(sha256, component)?;
                 }
                 lineage.choose(choice);
             }
         }
-        if !matches!(purpose, Purpose::Recover) {
+        let title = lineage.current().title();
+        if let Purpose::Set { by, .. } | Purpose::RollBack { by } = &purpose {
             self.store.save_lineage(lineage)?;
+            let verb = if matches!(purpose, Purpose::Set { .. }) {
+                "set the policy"
+            } else {
+                "rolled the policy back"
+            };
+            let Swap { sha256, replaced, .. } = &swap;
+            self.record(by, &format!("{verb} to {title} ({sha256:.12}), in place of {replaced}"))?;
         }
-        tracing::info!("policy {} is running", lineage.current().title().escape_debug());
+        tracing::info!("policy {} is running", title.escape_debug());
         let replaced = self.policy.active.replace((chain, self.cluster.now()));
         Ok(Feed::Installed(swap, replaced.map(|(chain, _)| chain)))
     }

@@ -6,14 +6,18 @@ use heddle_core::{Amounts, QueueFile, QueueState, QueueStatus, QueueTree};
 use heddle_proto::{Queue, QueueChanges};
 
 use super::Engine;
-use crate::{Error, spec::resources_to_proto};
+use crate::{Error, access::CONFIGURATION, spec::resources_to_proto};
 
 impl Engine {
     pub(crate) fn queue_file(&self) -> QueueFile {
         self.cluster.queue_tree().file().clone()
     }
 
-    pub(crate) fn apply_queues(&mut self, tree: QueueTree) -> Result<QueueChanges, Error> {
+    pub(crate) fn apply_queues(
+        &mut self,
+        tree: QueueTree,
+        user: &str,
+    ) -> Result<QueueChanges, Error> {
         let names = |queues: &[QueueStatus], is_draining: bool| -> BTreeSet<String> {
             let queues = queues.iter().filter(|q| (q.state == QueueState::Draining) == is_draining);
             queues.map(|queue| queue.view.name.to_string()).collect()
@@ -23,7 +27,7 @@ impl Engine {
         self.store.save_queues(self.cluster.queue_tree())?;
         let queues = self.cluster.queues();
         let (after, draining) = (names(&queues, false), names(&queues, true));
-        Ok(QueueChanges {
+        let changes = QueueChanges {
             added: after.difference(&before).cloned().collect(),
             removed: before
                 .difference(&after)
@@ -31,17 +35,28 @@ impl Engine {
                 .cloned()
                 .collect(),
             draining: draining.into_iter().collect(),
-        })
+        };
+        let QueueChanges { added, removed, draining } = &changes;
+        let kinds = [("added", added), ("removed", removed), ("draining", draining)].into_iter();
+        let parts = kinds
+            .filter(|(_, names)| !names.is_empty())
+            .map(|(kind, names)| format!("; {kind} {}", names.join(", ")));
+        self.record(user, &format!("applied a queue tree{}", String::from_iter(parts)))?;
+        Ok(changes)
     }
 
     /// A configuration without queues changes nothing, since that would drop every restriction.
     pub(crate) fn apply_queues_at_start(&mut self, file: QueueFile) -> Result<(), Error> {
         if !file.is_empty() && file != self.store.start_queues()? {
-            self.apply_queues(QueueTree::new(file.clone())?)?;
+            self.apply_queues(QueueTree::new(file.clone())?, CONFIGURATION)?;
         } else if file != self.queue_file() {
             tracing::info!("the queues are those applied last; `heddle queues export` prints them");
         }
-        Ok(self.store.set_start_queues(&file)?)
+        // Hosts that share a store take turns to start, and one without queues has no say in them.
+        if !file.is_empty() || !self.store.is_shared() {
+            self.store.set_start_queues(&file)?;
+        }
+        Ok(())
     }
 
     /// Call between batches.

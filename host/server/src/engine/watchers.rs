@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use tokio::sync::{mpsc, watch};
 use tonic::Status;
 
-use crate::store::read;
+use crate::store::{self, read};
 
 pub(super) type Waiter = mpsc::UnboundedSender<Result<JobEnd, Status>>;
 
@@ -41,7 +41,7 @@ impl Watchers {
     }
 
     /// Call after the commit.
-    pub(super) fn flush(&mut self, db: &rusqlite::Connection) {
+    pub(super) fn flush(&mut self, db: &store::Db) {
         for (job, has_ended) in self.changed.drain(..) {
             if !has_ended {
                 self.followers.get(&job).map(|followers| followers.send(()));

@@ -1,33 +1,44 @@
-use heddle_core::JobId;
+use heddle_core::{JobId, SpecError};
 use heddle_proto::{
     CancelResponse, DrainRequest, Empty, Explanation, HistoryPage, HistoryRequest, JobDetail,
     JobEnd, JobIds, JobPage, ListRequest, LogChunk, LogsRequest, NodeList, ShowRequest,
     SubmitRequest, SubmitResponse, UpdateRequest, WhyRequest, jobs_server::Jobs,
 };
-use rusqlite::Connection;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::{ReceiverStream, UnboundedReceiverStream};
 use tonic::{Request, Response, Status};
 
-use super::{Answer, Services};
+use super::{Answer, Call, Services};
 use crate::{
     Error,
     spec::Submission,
-    store::{Readers, read},
+    store::{Db, Readers, read},
 };
 
 const PAGE: u64 = 1_000;
 const MOST_ATTEMPTS: u32 = 100_000;
+const MOST_IDS: usize = 100_000;
 
-fn ids(request: Request<JobIds>) -> Vec<JobId> {
-    request.into_inner().ids.into_iter().map(JobId).collect()
+fn job_ids(ids: Vec<u64>) -> Result<Vec<JobId>, Error> {
+    SpecError::count("jobs named", ids.len(), 0, MOST_IDS)?;
+    Ok(ids.into_iter().map(JobId).collect())
+}
+
+/// Leaves out what could hold its owner's secrets.
+fn withhold(detail: &mut JobDetail) {
+    detail.stages.iter_mut().for_each(|stage| (stage.command, stage.cwd) = Default::default());
+    for attempt in &mut detail.attempts {
+        attempt.last_output = None;
+        // While it runs, this quotes what it wrote as its progress.
+        attempt.reason.take_if(|_| attempt.ended.is_none());
+    }
 }
 
 /// Streams pages of jobs, newest first, each from a snapshot of its own.
 /// `next_page` gets the id to go below, and gives a page with the lowest id on it.
 fn paged<T: Send + 'static>(
     readers: Readers,
-    next_page: impl FnMut(&Connection, u64) -> Result<Option<(T, u64)>, Error> + Send + 'static,
+    next_page: impl FnMut(&Db, u64) -> Result<Option<(T, u64)>, Error> + Send + 'static,
 ) -> Answer<ReceiverStream<Result<T, Status>>> {
     let (pages, received) = mpsc::channel(1);
     tokio::spawn(async move {
@@ -55,39 +66,61 @@ impl Jobs for Services {
     type LogsStream = ReceiverStream<Result<LogChunk, Status>>;
 
     async fn submit(&self, request: Request<SubmitRequest>) -> Answer<SubmitResponse> {
-        let submission = Submission::new(request.into_inner(), self.caller.clone())?;
-        Ok(self.engine.call(move |engine| engine.submit(submission)).await?.into())
+        let (call, request) = self.open(request)?;
+        let submission = Submission::new(request, call.by.owner)?;
+        Ok(call.engine.call(move |engine| engine.submit(submission)).await?.into())
     }
 
     async fn wait(&self, request: Request<JobIds>) -> Answer<Self::WaitStream> {
-        let (jobs, (waiter, ends)) = (ids(request), mpsc::unbounded_channel());
-        self.engine.read(move |engine| engine.wait(&jobs, &waiter)).await?;
+        let (call, JobIds { ids }) = self.open(request)?;
+        let (jobs, (waiter, ends)) = (job_ids(ids)?, mpsc::unbounded_channel());
+        let (rest, waiter) =
+            call.engine.read(move |engine| Ok((engine.wait(&jobs, &waiter), waiter))).await?;
+        if !rest.is_empty() {
+            let report = move |db: &Db| {
+                // One that has not ended has been submitted since, so there was no such job then.
+                let end = |&job| read::job_end(db, job)?.ok_or(Error::UnknownJob(job));
+                rest.iter().try_for_each(|job| end(job).map(|end| _ = waiter.send(Ok(end))))
+            };
+            call.readers.read(report).await?;
+        }
         Ok(Response::new(ends.into()))
     }
 
     async fn cancel(&self, request: Request<JobIds>) -> Answer<CancelResponse> {
-        let (jobs, caller) = (ids(request), self.caller.clone());
-        let ended = self.engine.call(move |engine| engine.cancel(&jobs, &caller.user)).await?;
+        let (Call { by, engine, readers }, JobIds { ids }) = self.open(request)?;
+        let jobs = job_ids(ids)?;
+        let (rest, jobs) = engine.read(move |engine| Ok((engine.not_live(&jobs), jobs))).await?;
+        if !rest.is_empty() {
+            let by = by.clone();
+            let check = move |db: &Db| {
+                rest.iter()
+                    .try_for_each(|&job| by.check_owns(&read::owner(db, job)?, "cancel", job))
+            };
+            readers.read(check).await?;
+        }
+        let ended = engine.call(move |engine| engine.cancel(&jobs, &by)).await?;
         Ok(CancelResponse { already_ended: ended.into_iter().map(|job| job.0).collect() }.into())
     }
 
     async fn update(&self, request: Request<UpdateRequest>) -> Answer<Empty> {
-        let UpdateRequest { id, priority } = request.into_inner();
+        let (call, UpdateRequest { id, priority }) = self.open(request)?;
         let priority =
             priority.ok_or_else(|| Error::Invalid("there is nothing to change".into()))?;
-        self.engine.call(move |engine| engine.set_priority(JobId(id), priority)).await?;
+        call.engine.call(move |engine| engine.set_priority(JobId(id), priority, &call.by)).await?;
         Ok(Empty {}.into())
     }
 
     async fn list(&self, request: Request<ListRequest>) -> Answer<Self::ListStream> {
-        let ListRequest { include_ended, limit, mut ids } = request.into_inner();
+        let (call, ListRequest { include_ended, limit, ids }) = self.open(request)?;
+        let mut ids = job_ids(ids)?;
         let mut left = limit.unwrap_or(u64::MAX);
-        paged(self.readers.clone(), move |db, before| {
+        paged(call.readers, move |db, before| {
             let jobs: Vec<_> = if ids.is_empty() {
                 read::jobs(db, include_ended, before, left.min(PAGE))?
             } else {
                 left = 0;
-                ids.drain(..).map(|id| read::job(db, JobId(id))).collect::<Result<_, _>>()?
+                ids.drain(..).map(|id| read::job(db, id)).collect::<Result<_, _>>()?
             };
             left = left.saturating_sub(jobs.len() as u64);
             Ok(jobs.last().map(|job| job.id).map(|lowest| (JobPage { jobs }, lowest)))
@@ -95,9 +128,9 @@ impl Jobs for Services {
     }
 
     async fn history(&self, request: Request<HistoryRequest>) -> Answer<Self::HistoryStream> {
-        let now = self.engine.read(|engine| Ok(engine.now())).await?;
-        let since = now.saturating_sub(request.into_inner().span_ms);
-        paged(self.readers.clone(), move |db, before| {
+        let (call, HistoryRequest { span_ms }) = self.open(request)?;
+        let since = call.engine.read(|engine| Ok(engine.now())).await?.saturating_sub(span_ms);
+        paged(call.readers, move |db, before| {
             let jobs = read::past_jobs(db, since, before, PAGE)?;
             let lowest = jobs.last().and_then(|past| Some(past.job.as_ref()?.id));
             Ok(lowest.map(|lowest| (HistoryPage { jobs }, lowest)))
@@ -105,36 +138,40 @@ impl Jobs for Services {
     }
 
     async fn show(&self, request: Request<ShowRequest>) -> Answer<JobDetail> {
-        let ShowRequest { id, attempts } = request.into_inner();
+        let (call, ShowRequest { id, attempts }) = self.open(request)?;
         let detail = move |db: &_| read::detail(db, JobId(id), attempts.min(MOST_ATTEMPTS));
-        let mut detail = self.readers.read(detail).await?;
-        if detail.job.as_ref().is_some_and(|job| job.ended.is_some()) {
-            return Ok(detail.into());
+        let mut detail = call.readers.read(detail).await?;
+        if detail.job.as_ref().is_some_and(|job| job.ended.is_none()) {
+            let live = call.engine.read(move |engine| {
+                engine.add_live_state(JobId(id), &mut detail);
+                Ok(detail)
+            });
+            detail = live.await?;
         }
-        let live = self.engine.read(move |engine| {
-            engine.add_live_state(JobId(id), &mut detail);
-            Ok(detail)
-        });
-        Ok(live.await?.into())
+        if !detail.job.as_ref().is_some_and(|job| call.by.may_manage(&job.user)) {
+            withhold(&mut detail);
+        }
+        Ok(detail.into())
     }
 
     async fn why(&self, request: Request<WhyRequest>) -> Answer<Explanation> {
-        let job = JobId(request.into_inner().id);
-        Ok(self.engine.read(move |engine| engine.why(job)).await?.into())
+        let (call, WhyRequest { id }) = self.open(request)?;
+        Ok(call.engine.read(move |engine| engine.why(JobId(id))).await?.into())
     }
 
     async fn logs(&self, request: Request<LogsRequest>) -> Answer<Self::LogsStream> {
-        Ok(Response::new(self.stream_logs(request.into_inner()).into()))
+        let (call, request) = self.open(request)?;
+        Ok(Response::new(self.outputs.stream(call, request).into()))
     }
 
     async fn drain_nodes(&self, request: Request<DrainRequest>) -> Answer<Empty> {
-        let (request, caller) = (request.into_inner(), self.caller.clone());
-        self.engine.call(move |engine| engine.drain(request, &caller.user)).await?;
+        let (call, request) = self.open(request)?;
+        call.engine.call(move |engine| engine.drain(request, call.by.name())).await?;
         Ok(Empty {}.into())
     }
 
-    async fn list_nodes(&self, _: Request<Empty>) -> Answer<NodeList> {
-        let mut nodes = self.engine.read(|engine| Ok(engine.nodes())).await?;
+    async fn list_nodes(&self, request: Request<Empty>) -> Answer<NodeList> {
+        let mut nodes = self.open(request)?.0.engine.read(|engine| Ok(engine.nodes())).await?;
         nodes.sort_unstable_by(|a, b| a.name.cmp(&b.name));
         Ok(NodeList { nodes }.into())
     }

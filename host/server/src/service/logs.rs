@@ -1,7 +1,7 @@
 //! Streams a job's output from its nodes to a client, task by task.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, hash_map::Entry},
     ops::Range,
     sync::{Arc, Mutex},
     time::{Duration, Instant},
@@ -12,7 +12,7 @@ use heddle_proto::{LogChunk, LogCursor, LogsRequest, OutputPart, ReadOutput};
 use tokio::sync::{mpsc, watch};
 use tonic::{Status, Streaming};
 
-use super::Services;
+use super::Call;
 use crate::{
     Error,
     output_path::Destination,
@@ -30,24 +30,36 @@ pub(super) struct Requests(Arc<Mutex<Open>>);
 #[derive(Default)]
 struct Open {
     last: u64,
-    senders: HashMap<u64, mpsc::Sender<OutputPart>>,
+    /// Each with the node that was asked.
+    senders: HashMap<u64, (String, mpsc::Sender<OutputPart>)>,
 }
 
 impl Requests {
-    fn open(&self) -> Result<(u64, mpsc::Receiver<OutputPart>), Error> {
+    fn open(&self, node: &str) -> Result<(u64, mpsc::Receiver<OutputPart>), Error> {
         let (sender, parts) = mpsc::channel(2);
         let Open { last, senders: open } = &mut *self.0.lock().map_err(|_| Error::Stopped)?;
-        open.retain(|_, sender| !sender.is_closed());
+        open.retain(|_, (_, sender)| !sender.is_closed());
         *last += 1;
-        open.insert(*last, sender);
+        open.insert(*last, (node.into(), sender));
         Ok((*last, parts))
     }
 
-    pub(super) async fn relay(&self, mut parts: Streaming<OutputPart>) -> Result<(), Status> {
+    /// `from` is `None` for an agent of the host's own operator, who may speak for any node.
+    pub(super) async fn relay(
+        &self,
+        from: Option<&str>,
+        mut parts: Streaming<OutputPart>,
+    ) -> Result<(), Status> {
         let Some(first) = parts.message().await? else { return Ok(()) };
-        let sender =
-            self.0.lock().ok().and_then(|mut requests| requests.senders.remove(&first.request));
-        let Some(sender) = sender else { return Ok(()) };
+        let sender = match self.0.lock().map_err(|_| Error::Stopped)?.senders.entry(first.request) {
+            Entry::Occupied(asked) if from.is_none_or(|node| asked.get().0 == node) => {
+                asked.remove().1
+            }
+            Entry::Occupied(_) => {
+                return Err(Error::Denied("that output was asked of another node".into()).into());
+            }
+            Entry::Vacant(_) => return Ok(()),
+        };
         let mut next = Some(first);
         while let Some(part) = next {
             let _ = sender.send(part).await;
@@ -61,7 +73,8 @@ impl Requests {
 }
 
 struct Reader {
-    services: Services,
+    call: Call,
+    outputs: Requests,
     request: LogsRequest,
     to: mpsc::Sender<Result<LogChunk, Status>>,
     changes: Option<watch::Receiver<()>>,
@@ -70,16 +83,17 @@ struct Reader {
     away_since: Option<Instant>,
 }
 
-impl Services {
-    pub(super) fn stream_logs(
+impl Requests {
+    pub(super) fn stream(
         &self,
+        call: Call,
         request: LogsRequest,
     ) -> mpsc::Receiver<Result<LogChunk, Status>> {
         let (to, chunks) = mpsc::channel(2);
         let (at, last_remark) = (request.resume.unwrap_or_default(), String::new());
-        let services = self.clone();
         let mut reader = Reader {
-            services,
+            call,
+            outputs: self.clone(),
             request,
             to: to.clone(),
             changes: None,
@@ -103,15 +117,18 @@ impl Reader {
     async fn read_job(&mut self) -> Result<(), Error> {
         let job = JobId(self.request.id);
         if self.request.follow {
-            self.changes = self.services.engine.read(move |engine| Ok(engine.follow(job))).await?;
+            self.changes = self.call.engine.read(move |engine| Ok(engine.follow(job))).await?;
         }
-        let outline = self.services.readers.read(move |db| read::outline(db, job)).await?;
+        let outline =
+            self.call.readers.read(move |db| Ok((read::owner(db, job)?, read::outline(db, job)?)));
+        let (owner, outline) = outline.await?;
+        self.call.by.check_owns(&owner, "read the output of", job)?;
         let (resume, mut found) = (self.at, false);
         for (position, tasks) in self.select(&outline)?.into_iter().filter(|s| s.0 >= resume.stage)
         {
             let ask = AskId::new(job, position);
             let stage =
-                Arc::new(self.services.readers.read(move |db| Ok(read::stage(db, ask)?)).await?);
+                Arc::new(self.call.readers.read(move |db| Ok(read::stage(db, ask)?)).await?);
             let first = if position == resume.stage { resume.task } else { 0 };
             for task in tasks.start.max(first)..tasks.end {
                 if (position, task) != (resume.stage, resume.task) {
@@ -153,7 +170,7 @@ impl Reader {
         let mut found = false;
         loop {
             let (shared, task) = (stage.clone(), self.at.task);
-            let log = self.services.readers.read(move |db| Ok(read::task_log(db, &shared, task)?));
+            let log = self.call.readers.read(move |db| Ok(read::task_log(db, &shared, task)?));
             let (attempts, may_run_again) = log.await?;
             let is_race = stage.stage.speculative && self.request.attempt.is_none();
             // Output that has been passed on could not be taken back if its attempt lost.
@@ -245,7 +262,7 @@ impl Reader {
             return Ok(true);
         }
         let is_kept = file.is_none();
-        let problem = match self.fetch(attempt, file, &who).await? {
+        let problem = match self.fetch(attempt, file, &stage.user, &who).await? {
             None if self.request.follow && self.keeps_waiting(attempt).await => return Ok(false),
             None => Some("it is unreachable".into()),
             Some(None)
@@ -285,12 +302,14 @@ impl Reader {
         &mut self,
         attempt: &LoggedAttempt,
         file: Option<bytes::Bytes>,
+        owner: &str,
         who: &str,
     ) -> Result<Option<Option<String>>, Error> {
-        let (request, mut parts) = self.services.outputs.open()?;
+        let (request, mut parts) = self.outputs.open(&attempt.node)?;
         let (offset, follow, node) = (self.at.offset, self.request.follow, attempt.node.clone());
-        let read = ReadOutput { request, attempt: attempt.id.0, offset, follow, file };
-        let asked = self.services.engine.call(move |engine| Ok(engine.request_output(&node, read)));
+        let read =
+            ReadOutput { request, attempt: attempt.id.0, offset, follow, file, user: owner.into() };
+        let asked = self.call.engine.call(move |engine| Ok(engine.request_output(&node, read)));
         if !asked.await.unwrap_or(false)
             || tokio::time::timeout(AGENT_PATIENCE, parts.recv()).await.is_err()
         {

@@ -1,23 +1,29 @@
-//! The gRPC services.
+//! The gRPC services. A call gets here only once the gate has checked its caller's right to make it.
 
+mod access;
 mod agents;
 mod jobs;
 mod logs;
 mod policies;
 mod queues;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use heddle_core::Owner;
 use heddle_proto::{
-    MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES, agents_server::AgentsServer, jobs_server::JobsServer,
-    policies_server::PoliciesServer, queues_server::QueuesServer, socket,
+    MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES, access_server::AccessServer, agents_server::AgentsServer,
+    jobs_server::JobsServer, members_server::MembersServer, policies_server::PoliciesServer,
+    queues_server::QueuesServer,
 };
-use tokio::net::UnixListener;
-use tokio_stream::wrappers::UnixListenerStream;
-use tonic::{Response, Status, transport::Server};
+use tonic::{Request, Response, Status, service::Routes};
 
-use crate::{engine::Handle, store::Readers, swap::Swapper};
+use crate::{
+    Error,
+    access::{Caller, Grant, Person, Usage},
+    engine::Handle,
+    store::Readers,
+    swap::Swapper,
+    term::Setup,
+};
 
 type Answer<T> = Result<Response<T>, Status>;
 
@@ -27,53 +33,57 @@ pub(crate) struct Services {
     readers: Readers,
     swapper: Swapper,
     outputs: logs::Requests,
-    /// Only the host's own user can open its socket, so that is who is calling.
-    caller: Arc<Owner>,
+    setup: Arc<Setup>,
 }
 
-fn own_identity() -> Owner {
-    let uid = uzers::get_current_uid();
-    let Some(user) = uzers::get_user_by_uid(uid) else {
-        return Owner { user: uid.to_string().into(), groups: Vec::new() };
-    };
-    let groups = user.groups().into_iter().flatten();
-    let mut groups: Vec<_> = groups.map(|group| group.name().to_string_lossy().into()).collect();
-    groups.dedup();
-    Owner { user: user.name().to_string_lossy().into(), groups }
+/// A person's call, with their own share of the engine and of the store.
+#[derive(Clone)]
+struct Call {
+    by: Person,
+    engine: Handle,
+    readers: Readers,
+}
+
+/// The token of a caller that is not a person.
+fn machine<T>(request: &Request<T>) -> Option<Arc<Grant>> {
+    match request.extensions().get()? {
+        Caller::Machine(grant) => Some(grant.clone()),
+        Caller::Person(_) => None,
+    }
 }
 
 impl Services {
-    pub(crate) fn new(engine: Handle, readers: Readers, swapper: Swapper) -> Self {
-        Self {
-            engine,
-            readers,
-            swapper,
-            outputs: Default::default(),
-            caller: own_identity().into(),
-        }
+    pub(crate) fn new(
+        engine: Handle,
+        readers: Readers,
+        swapper: Swapper,
+        setup: Arc<Setup>,
+    ) -> Self {
+        Self { engine, readers, swapper, outputs: Default::default(), setup }
     }
 
-    /// A peer that is silent for `silence` is cut off.
-    pub(crate) async fn serve(
-        self,
-        listener: UnixListener,
-        silence: Duration,
-    ) -> Result<(), tonic::transport::Error> {
-        Server::builder()
-            .initial_stream_window_size(socket::STREAM_WINDOW)
-            .initial_connection_window_size(socket::CONNECTION_WINDOW)
-            .max_frame_size(socket::FRAME)
-            .http2_keepalive_interval(Some(silence / 2))
-            .http2_keepalive_timeout(Some(silence / 2))
-            .add_service(JobsServer::new(self.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
+    fn open<T>(&self, request: Request<T>) -> Result<(Call, T), Error> {
+        let (_, mut notes, message) = request.into_parts();
+        let (Some(Caller::Person(by)), Some(usage)) =
+            (notes.remove(), notes.remove::<Arc<Usage>>())
+        else {
+            return Err(Error::Denied("this call is for users".into()));
+        };
+        let (engine, readers) =
+            (self.engine.within(usage.lane), self.readers.within(usage.reads.clone()));
+        Ok((Call { by, engine, readers }, message))
+    }
+
+    pub(crate) fn routes(self) -> Routes {
+        Routes::new(JobsServer::new(self.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
             .add_service(
                 PoliciesServer::new(self.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
             )
             .add_service(
                 QueuesServer::new(self.clone()).max_decoding_message_size(MAX_REQUEST_BYTES),
             )
+            .add_service(AccessServer::new(self.clone()))
+            .add_service(MembersServer::new(self.clone()))
             .add_service(AgentsServer::new(self).max_decoding_message_size(MAX_REQUEST_BYTES))
-            .serve_with_incoming(UnixListenerStream::new(listener))
-            .await
     }
 }

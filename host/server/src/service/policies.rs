@@ -11,15 +11,16 @@ impl Policies for Services {
         Ok(PolicyList { policies: self.swapper.list().await? }.into())
     }
 
-    async fn show(&self, _: Request<Empty>) -> Answer<PolicyStatus> {
-        Ok(self.engine.read(|engine| engine.policy_status()).await?.into())
+    async fn show(&self, request: Request<Empty>) -> Answer<PolicyStatus> {
+        Ok(self.open(request)?.0.engine.read(|engine| engine.policy_status()).await?.into())
     }
 
     async fn set(&self, request: Request<SetPolicyRequest>) -> Answer<Swap> {
-        Ok(self.swapper.set(request.into_inner()).await?.into())
+        let (call, request) = self.open(request)?;
+        Ok(self.swapper.set(request, call.by.name().into()).await?.into())
     }
 
-    async fn rollback(&self, _: Request<Empty>) -> Answer<Swap> {
-        Ok(self.swapper.roll_back().await?.into())
+    async fn rollback(&self, request: Request<Empty>) -> Answer<Swap> {
+        Ok(self.swapper.roll_back(self.open(request)?.0.by.name().into()).await?.into())
     }
 }

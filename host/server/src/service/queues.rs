@@ -3,7 +3,7 @@ use heddle_proto::{Empty, QueueChanges, QueueFile, QueueList, queues_server::Que
 use tonic::Request;
 
 use super::{Answer, Services};
-use crate::{Error, queue_toml};
+use crate::{Error, off_thread, queue_toml};
 
 fn read_tree(toml: &str) -> Result<QueueTree, Error> {
     let file: heddle_core::QueueFile =
@@ -17,18 +17,21 @@ fn read_tree(toml: &str) -> Result<QueueTree, Error> {
 
 #[tonic::async_trait]
 impl Queues for Services {
-    async fn list(&self, _: Request<Empty>) -> Answer<QueueList> {
-        Ok(QueueList { queues: self.engine.read(|engine| Ok(engine.queues())).await? }.into())
+    async fn list(&self, request: Request<Empty>) -> Answer<QueueList> {
+        Ok(QueueList {
+            queues: self.open(request)?.0.engine.read(|engine| Ok(engine.queues())).await?,
+        }
+        .into())
     }
 
     async fn apply(&self, request: Request<QueueFile>) -> Answer<QueueChanges> {
-        let read = tokio::task::spawn_blocking(move || read_tree(&request.get_ref().toml));
-        let tree = read.await.map_err(|_| Error::Stopped)??;
-        Ok(self.engine.call(move |engine| engine.apply_queues(tree)).await?.into())
+        let (call, file) = self.open(request)?;
+        let tree = off_thread(move || read_tree(&file.toml)).await??;
+        Ok(call.engine.call(move |engine| engine.apply_queues(tree, call.by.name())).await?.into())
     }
 
-    async fn export(&self, _: Request<Empty>) -> Answer<QueueFile> {
-        let file = self.engine.read(|engine| Ok(engine.queue_file())).await?;
+    async fn export(&self, request: Request<Empty>) -> Answer<QueueFile> {
+        let file = self.open(request)?.0.engine.read(|engine| Ok(engine.queue_file())).await?;
         let toml = queue_toml(&file).map_err(|cause| Error::Invalid(cause.to_string()))?;
         Ok(QueueFile { toml }.into())
     }

@@ -2,48 +2,39 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    path::Path,
     sync::Arc,
 };
 
 use heddle_core::{
-    AskId, Attempt, AttemptId, Cluster, Instant, JobId, JobSpec, NodeId, Owner, Run, SavedJob,
-    SavedStage, Slot, Task, Usage,
+    AskId, Attempt, AttemptId, Cluster, JobId, JobSpec, NodeId, Owner, Run, SavedJob, SavedStage,
+    Slot, Task, Usage,
 };
-use heddle_sandbox::Lineage;
-use rusqlite::Row;
+use rustc_hash::FxHashMap;
 
 use super::{
-    OpenError, Store,
-    columns::{self, Proto, all, asks_of, json, one, optional_json},
+    Store,
+    db::{Result, Row, SqlError, params},
+    stages::{self, stage_columns},
+    value::Proto,
 };
 use crate::spec;
 
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum LoadError {
-    #[error(transparent)]
-    Sql(#[from] rusqlite::Error),
-    #[error("{0}")]
-    Content(String),
-}
+/// Jobs are loaded this many at a time, with one query for each table.
+const PAGE: u32 = 4_096;
 
-impl LoadError {
-    pub(crate) fn in_file(self, path: &Path) -> OpenError {
-        match self {
-            Self::Sql(error) => OpenError::of(path, error),
-            Self::Content(cause) => OpenError::damaged(path, cause),
-        }
-    }
-}
-
-fn content(cause: impl ToString) -> LoadError {
-    LoadError::Content(cause.to_string())
-}
-
-pub(crate) struct HostRow {
-    pub(crate) epoch: u64,
-    pub(crate) clock: Instant,
-    pub(crate) lineage: Lineage,
+/// Selects from a table's rows for the live jobs whose ids are between the two parameters.
+macro_rules! of_live_jobs {
+    ($columns:expr, $table:literal, $rest:literal) => {
+        concat!(
+            "SELECT ",
+            $columns,
+            ", ask FROM (SELECT id << 20 AS base FROM jobs WHERE ended IS NULL AND id BETWEEN ? AND ?) AS live
+             CROSS JOIN ",
+            $table,
+            " WHERE ask >= base AND ask < base + (1 << 20) ",
+            $rest
+        )
+    };
 }
 
 pub(crate) struct NodeRecord {
@@ -52,7 +43,7 @@ pub(crate) struct NodeRecord {
     pub(crate) drain_note: Option<String>,
 }
 
-fn task(row: &Row<'_>) -> rusqlite::Result<Task> {
+fn task(row: &Row<'_>) -> Result<Task> {
     Ok(Task {
         index: row.get("task")?,
         attempt: row.get("number")?,
@@ -65,158 +56,160 @@ fn node_id(cluster: &Cluster, name: &str) -> NodeId {
     cluster.node_named(name).map_or(NodeId(u32::MAX), |node| node.id())
 }
 
-impl Store {
-    pub(crate) fn host_row(&self) -> rusqlite::Result<HostRow> {
-        self.db.query_row("SELECT * FROM host", [], |row| {
-            Ok(HostRow {
-                epoch: row.get("epoch")?,
-                clock: row.get("clock")?,
-                lineage: json(row, "lineage")?,
-            })
-        })
+/// It has no stages yet.
+fn job(row: &Row<'_>, last_owner: &mut Arc<Owner>) -> Result<SavedJob> {
+    let owner = Owner { user: row.at(1)?, groups: row.json("groups")? };
+    if owner != **last_owner {
+        *last_owner = owner.into();
     }
+    let spec = JobSpec {
+        owner: last_owner.clone(),
+        queue: row.get("queue")?,
+        priority: row.get("priority")?,
+        deadline: row.get("deadline")?,
+        hard: row.get("hard")?,
+        labels: spec::labels(&row.json::<BTreeMap<_, _>>("labels")?),
+        after: row.json("parents")?,
+        stages: Vec::new(),
+    };
+    let (id, submitted, verdict) =
+        (JobId(row.at(0)?), row.get("submitted")?, row.optional_json("verdict")?);
+    Ok(SavedJob { id, spec, submitted, verdict, stages: Vec::new(), running: Vec::new() })
+}
 
+fn attempt(row: &Row<'_>, cluster: &Cluster) -> Result<Attempt> {
+    Ok(Attempt {
+        id: AttemptId(row.get("id")?),
+        ask: AskId(row.get("ask")?),
+        task: task(row)?,
+        node: node_id(cluster, &row.get::<String>("node")?),
+        gpus: row.json("gpus")?,
+        started: row.get("started")?,
+        due: row.get("due")?,
+        stopping: row.get("stopping")?,
+        is_copy: row.get("is_copy")?,
+        original_outcome: row.get("original_outcome")?,
+        last_number: row.get("last_number")?,
+    })
+}
+
+impl Store {
     /// Fills an empty cluster. Gives what each node's agent last said.
-    pub(crate) fn load(
-        &self,
-        cluster: &mut Cluster,
-    ) -> Result<HashMap<NodeId, NodeRecord>, LoadError> {
+    pub(crate) fn load(&self, cluster: &mut Cluster) -> Result<HashMap<NodeId, NodeRecord>> {
         cluster.restore_queues(self.queue_tree()?);
-        let mut records = HashMap::new();
-        let sql = "SELECT spec, incarnation, drain_note FROM nodes ORDER BY rowid";
-        for (Proto(spec), incarnation, drain_note) in all(&self.db, sql, [], |row| row.try_into())?
-        {
-            let id = cluster.describe_node(spec::node(&spec)).map_err(content)?;
-            let record = NodeRecord { spec, incarnation, drain_note };
+        let records = self.db.all("SELECT * FROM nodes ORDER BY name", &[], |row| {
+            let Proto(spec) = row.get("spec")?;
+            let id = cluster.describe_node(spec::node(&spec)).map_err(SqlError::content)?;
+            let record = NodeRecord {
+                spec,
+                incarnation: row.get("incarnation")?,
+                drain_note: row.get("drain_note")?,
+            };
             cluster.set_drained(id, record.drain_note.is_some());
-            records.insert(id, record);
-        }
-        let mut owner = Arc::default();
-        let mut live = self.db.prepare("SELECT * FROM jobs WHERE ended IS NULL ORDER BY id")?;
-        let mut rows = live.query([])?;
-        while let Some(row) = rows.next()? {
-            let job = self.saved_job(row, cluster, &mut owner)?;
-            cluster.restore_job(job).map_err(content)?;
+            Ok((id, record))
+        })?;
+        let (mut owner, mut after) = (Arc::default(), 0);
+        loop {
+            let sql = "SELECT id, owner, groups, queue, priority, deadline, hard, labels, parents, submitted, verdict
+                FROM jobs WHERE ended IS NULL AND id > ? ORDER BY id LIMIT ?";
+            let mut page = self.db.all(sql, params![after, PAGE], |row| job(row, &mut owner))?;
+            let Some(last) = page.last().map(|job| job.id.0) else { break };
+            self.complete(&mut page, [after + 1, last], cluster)?;
+            page.into_iter()
+                .try_for_each(|job| cluster.restore_job(job))
+                .map_err(SqlError::content)?;
+            after = last;
         }
         cluster.finish_restoring();
-        let last =
-            self.db.query_row("SELECT coalesce(max(id), 0) FROM jobs", [], |row| row.get(0))?;
+        let last = self.db.value("SELECT coalesce(max(id), 0) FROM jobs", &[])?;
         cluster.skip_ids(JobId(last), AttemptId(0));
         self.load_history(cluster)?;
-        Ok(records)
+        Ok(records.into_iter().collect())
     }
 
-    fn saved_job(
+    /// Adds the jobs' stages and running attempts.
+    fn complete(
         &self,
-        row: &Row<'_>,
+        page: &mut [SavedJob],
+        [first, last]: [u64; 2],
         cluster: &Cluster,
-        last_owner: &mut Arc<Owner>,
-    ) -> Result<SavedJob, LoadError> {
-        let id = JobId(row.get("id")?);
-        let owner = Owner { user: row.get("user")?, groups: json(row, "groups")? };
-        if owner != **last_owner {
-            *last_owner = owner.into();
-        }
-        let (specs, mut stages): (Vec<_>, Vec<_>) = columns::stages(&self.db, id)?
-            .into_iter()
-            .map(|(spec, progress)| (spec, SavedStage { progress, ..SavedStage::default() }))
-            .unzip();
-        let mut running = Vec::new();
-        if stages.iter().any(|stage| stage.progress.next_task > 0) {
-            let sql = "SELECT * FROM requeued WHERE ask >= ? AND ask < ?";
-            for (ask, task) in
-                all(&self.db, sql, asks_of(id), |r| Ok((AskId(r.get("ask")?), task(r)?)))?
-            {
-                let stage = stages.get_mut(ask.stage() as usize);
-                stage
-                    .ok_or_else(|| content(format!("job {id} lacks a stage")))?
-                    .requeued
-                    .push(task);
-            }
-            running = self.running_attempts(id, cluster)?;
-        }
-        let hard = row.get("hard")?;
-        if hard {
-            for (position, stage) in (0..).zip(&mut stages) {
-                stage.slots = self.slots(AskId::new(id, position), cluster)?;
-            }
-        }
-        let spec = JobSpec {
-            owner: last_owner.clone(),
-            queue: row.get("queue")?,
-            priority: row.get("priority")?,
-            deadline: row.get("deadline")?,
-            hard,
-            labels: spec::labels(&json::<BTreeMap<_, _>>(row, "labels")?),
-            after: json(row, "parents")?,
-            stages: spec::stages(&specs).map_err(content)?,
-        };
-        let verdict = optional_json(row, "verdict")?;
-        Ok(SavedJob { id, spec, submitted: row.get("submitted")?, verdict, stages, running })
-    }
-
-    fn slots(&self, ask: AskId, cluster: &Cluster) -> rusqlite::Result<Vec<Slot>> {
-        let sql = "SELECT slots FROM plans WHERE ask = ?";
-        let stored: Option<Vec<(String, _, _)>> =
-            one(&self.db, sql, [ask.0], |row| json(row, "slots"))?;
-        let slots = stored.into_iter().flatten();
-        Ok(slots
-            .map(|(node, start, gpus)| Slot { node: node_id(cluster, &node), start, gpus })
-            .collect())
-    }
-
-    fn running_attempts(&self, job: JobId, cluster: &Cluster) -> rusqlite::Result<Vec<Attempt>> {
-        let sql = "SELECT *,
-                (SELECT max(number) FROM attempts WHERE ask = own.ask AND task = own.task) AS last,
-                (SELECT outcome FROM attempts WHERE own.is_copy AND ask = own.ask AND task = own.task
-                    AND NOT is_copy ORDER BY number DESC LIMIT 1) AS original_outcome
-            FROM attempts AS own WHERE ask >= ? AND ask < ? AND ended IS NULL";
-        all(&self.db, sql, asks_of(job), |row| {
-            Ok(Attempt {
-                id: AttemptId(row.get("id")?),
-                ask: AskId(row.get("ask")?),
-                task: task(row)?,
-                node: node_id(cluster, row.get_ref("node")?.as_str()?),
-                gpus: json(row, "gpus")?,
-                started: row.get("started")?,
-                due: row.get("due")?,
-                stopping: columns::outcome(row, "stopping")?,
-                is_copy: row.get("is_copy")?,
-                original_outcome: columns::outcome(row, "original_outcome")?,
-                last_number: row.get("last")?,
-            })
-        })
-    }
-
-    fn load_history(&self, cluster: &mut Cluster) -> rusqlite::Result<()> {
-        let horizon = cluster.now().saturating_sub(Usage::KEPT_FOR + Usage::PERIOD);
-        all(&self.db, "SELECT * FROM usage WHERE since > ?", [horizon], |row| {
-            let (since, user, queue, cpu_seconds, memory_mib_seconds, gpu_seconds) =
-                row.try_into()?;
-            cluster.restore_usage(Usage {
-                user,
-                queue,
-                since,
-                cpu_seconds,
-                memory_mib_seconds,
-                gpu_seconds,
-            });
+    ) -> Result<()> {
+        let (ids, mut stages) = (params![first, last], FxHashMap::default());
+        let sql = of_live_jobs!(stage_columns!(), "stages LEFT JOIN progress USING (ask)", "");
+        self.db.all(sql, ids, |row| {
+            let (spec, progress) = stages::stage(row)?;
+            stages.insert(
+                AskId(row.at(11)?),
+                (spec, SavedStage { progress, ..SavedStage::default() }),
+            );
             Ok(())
         })?;
-        let sql = "SELECT user, number, tasks, cpu_millis, gpu_millis, time_limit, took, ended
-            FROM runs ORDER BY number";
-        all(&self.db, sql, [], |row| {
-            let (user, number, tasks, cpu_millis, gpu_millis, time_limit, took, ended) =
-                row.try_into()?;
+        let mut add = |sql, change: &dyn Fn(&mut SavedStage, &Row<'_>) -> Result<()>| {
+            self.db.all(sql, ids, |row| {
+                let ask = AskId(row.get("ask")?);
+                let missing = || SqlError::content(format!("job {} lacks a stage", ask.job()));
+                change(&mut stages.get_mut(&ask).ok_or_else(missing)?.1, row)
+            })
+        };
+        add(
+            of_live_jobs!("task, number, retries_used", "requeued", "ORDER BY ask, task"),
+            &|stage, row| task(row).map(|task| stage.requeued.push(task)),
+        )?;
+        add(of_live_jobs!("slots", "plans", ""), &|stage, row| {
+            let slots = row.json::<Vec<(String, _, _)>>("slots")?.into_iter();
+            stage.slots = slots
+                .map(|(node, start, gpus)| Slot { node: node_id(cluster, &node), start, gpus })
+                .collect();
+            Ok(())
+        })?;
+        let sql = of_live_jobs!(
+            "id, task, number, retries_used, node, gpus, started, due, stopping, is_copy,
+            (SELECT max(number) FROM attempts WHERE ask = own.ask AND task = own.task) AS last_number,
+            (SELECT outcome FROM attempts WHERE own.is_copy = 1 AND ask = own.ask AND task = own.task
+                AND is_copy = 0 ORDER BY number DESC LIMIT 1) AS original_outcome",
+            "attempts AS own",
+            "AND own.ended IS NULL ORDER BY ask, task, number"
+        );
+        let mut running =
+            self.db.all(sql, ids, |row| attempt(row, cluster))?.into_iter().peekable();
+        for job in page {
+            let own = (0..).map_while(|position| stages.remove(&AskId::new(job.id, position)));
+            let specs: Vec<_>;
+            (specs, job.stages) = own.unzip();
+            job.spec.stages = spec::stages(&specs).map_err(SqlError::content)?;
+            job.running
+                .extend(std::iter::from_fn(|| running.next_if(|next| next.ask.job() == job.id)));
+        }
+        Ok(())
+    }
+
+    fn load_history(&self, cluster: &mut Cluster) -> Result<()> {
+        let horizon = cluster.now().saturating_sub(Usage::KEPT_FOR + Usage::PERIOD);
+        self.db.all(
+            "SELECT * FROM usage WHERE since > ? ORDER BY since",
+            params![horizon],
+            |row| {
+                cluster.restore_usage(Usage {
+                    user: row.get("owner")?,
+                    queue: row.get("queue")?,
+                    since: row.get("since")?,
+                    cpu_seconds: row.get("cpu_seconds")?,
+                    memory_mib_seconds: row.get("memory_mib_seconds")?,
+                    gpu_seconds: row.get("gpu_seconds")?,
+                });
+                Ok(())
+            },
+        )?;
+        self.db.all("SELECT * FROM runs ORDER BY number", &[], |row| {
             cluster.restore_run(Run {
-                user,
-                number,
-                tasks,
-                cpu_millis,
-                gpu_millis,
-                time_limit,
-                took,
-                ended,
+                user: row.get("owner")?,
+                number: row.get("number")?,
+                tasks: row.get("tasks")?,
+                cpu_millis: row.get("cpu_millis")?,
+                gpu_millis: row.get("gpu_millis")?,
+                time_limit: row.get("time_limit")?,
+                took: row.get("took")?,
+                ended: row.get("ended")?,
             });
             Ok(())
         })?;

@@ -1,98 +1,85 @@
-//! The SQLite store. The engine writes through [`Store`]; anyone may read through [`Readers`].
+//! The store, in SQLite or PostgreSQL. The engine writes through [`Store`]; anyone may read through
+//! [`Readers`].
 
-mod columns;
+pub(crate) mod access;
+mod db;
 mod gangs;
+pub(crate) mod lease;
 mod load;
 mod open;
 mod policies;
+mod postgres;
 mod queues;
 pub(crate) mod read;
+mod readers;
+mod sqlite;
+mod stages;
 pub(crate) mod tidy;
+mod url;
+mod value;
 mod write;
 
-use std::{
-    path::PathBuf,
-    sync::{Arc, Mutex},
-};
-
-pub(crate) use load::{HostRow, LoadError, NodeRecord};
+pub use db::SqlError;
+use db::params;
+pub(crate) use db::{Db, Result};
+use heddle_core::Instant;
+pub(crate) use load::NodeRecord;
+pub(crate) use open::Location;
 pub use open::OpenError;
-use rusqlite::{Connection, OpenFlags, Params};
+pub(crate) use readers::{Readers, Share};
+pub use url::Url;
 pub(crate) use write::EndNote;
 
-use crate::Error;
-
 pub(crate) const FILE_NAME: &str = "heddle.db";
-const IDLE_READERS: usize = 4;
 
 /// Writes join one transaction, which lasts until [`Store::commit`] or [`Store::roll_back`].
 pub(crate) struct Store {
-    db: Connection,
+    db: Db,
+    epoch: u64,
     /// The environment that was stored or found last, as most submissions repeat it.
-    last_environment: Option<([u8; 32], i64)>,
+    last_environment: Option<([u8; 32], u64)>,
 }
 
 impl Store {
+    pub(crate) fn new(db: Db) -> Self {
+        Self { db, epoch: 0, last_environment: None }
+    }
+
     /// For reads that must see this transaction's own writes.
-    pub(crate) fn db(&self) -> &Connection {
+    pub(crate) fn db(&self) -> &Db {
         &self.db
     }
 
-    fn write(&self, sql: &str, params: impl Params) -> rusqlite::Result<()> {
-        if self.db.is_autocommit() {
-            self.db.prepare_cached("BEGIN IMMEDIATE")?.execute([])?;
-        }
-        self.db.prepare_cached(sql)?.execute(params).map(drop)
+    /// Whether other hosts may write to it too.
+    pub(crate) fn is_shared(&self) -> bool {
+        matches!(self.db.connection, db::Connection::Postgres(_))
+    }
+
+    /// The latest time that was stored.
+    pub(crate) fn clock(&self) -> Result<Instant> {
+        self.db.value("SELECT clock FROM host", &[])
+    }
+
+    /// Once this is committed, no host with an earlier epoch can commit.
+    pub(crate) fn begin_epoch(&mut self, at_least: u64) -> Result<u64> {
+        self.epoch = at_least.max(self.db.value::<u64>("SELECT epoch FROM host", &[])? + 1);
+        self.db.write("UPDATE host SET epoch = ?", params![self.epoch]).map(|()| self.epoch)
     }
 
     /// Returns once the writes are synced to disk. With none to make, it does nothing.
-    pub(crate) fn commit(&self, now: heddle_core::Instant) -> rusqlite::Result<()> {
-        if self.db.is_autocommit() {
-            return Ok(());
+    pub(crate) fn commit(&self, now: Instant) -> Result<()> {
+        if self.db.is_in_transaction() {
+            // The fence: under another epoch this stores a null, which fails the whole transaction.
+            self.db.write(
+                "UPDATE host SET clock = CASE epoch WHEN ? THEN ? END",
+                params![self.epoch, now],
+            )?;
         }
-        self.write("UPDATE host SET clock = ?", [now])?;
-        self.write("COMMIT", [])
+        self.db.commit()
     }
 
     pub(crate) fn roll_back(&mut self) {
         self.last_environment = None;
-        // It fails if SQLite has rolled back by itself, as it does on some errors.
-        let _ = self.db.execute_batch("ROLLBACK");
-    }
-}
-
-/// Reads what is committed, without holding up the engine.
-#[derive(Clone)]
-pub(crate) struct Readers {
-    path: Arc<PathBuf>,
-    idle: Arc<Mutex<Vec<Connection>>>,
-}
-
-impl Readers {
-    pub(crate) fn new(path: PathBuf) -> Self {
-        Self { path: path.into(), idle: Arc::default() }
-    }
-
-    /// Runs `query` on one snapshot.
-    pub(crate) async fn read<T: Send + 'static>(
-        &self,
-        query: impl FnOnce(&Connection) -> Result<T, Error> + Send + 'static,
-    ) -> Result<T, Error> {
-        let Self { path, idle } = self.clone();
-        let run = move || {
-            let mut db = match idle.lock().ok().and_then(|mut idle| idle.pop()) {
-                Some(db) => db,
-                None => {
-                    let db = Connection::open_with_flags(&*path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
-                    open::keep_statements(&db).map(|()| db)?
-                }
-            };
-            let answer = query(&*db.transaction()?);
-            if let Some(mut idle) = idle.lock().ok().filter(|idle| idle.len() < IDLE_READERS) {
-                idle.push(db);
-            }
-            answer
-        };
-        tokio::task::spawn_blocking(run).await.map_err(|_| Error::Stopped)?
+        self.db.roll_back();
     }
 }

@@ -3,11 +3,11 @@
 use heddle_core::Instant;
 use heddle_proto::PolicyFault;
 use heddle_sandbox::{Fault, Lineage};
-use rusqlite::{Result, params};
 
 use super::{
     Store,
-    columns::{Json, all, json, one},
+    db::{Result, params},
+    value::Json,
 };
 
 const FAULTS_KEPT: u32 = 50;
@@ -15,26 +15,38 @@ const FAULTS_KEPT: u32 = 50;
 impl Store {
     /// Also drops the files that the lineage no longer needs.
     pub(crate) fn save_lineage(&self, lineage: &Lineage) -> Result<()> {
-        self.write("UPDATE host SET lineage = ?", [Json(lineage)])?;
-        let needed: Vec<_> = lineage.parts().flat_map(|part| &part.sha256).collect();
-        let sql = "DELETE FROM components WHERE sha256 NOT IN (SELECT value FROM json_each(?))";
-        self.write(sql, [Json(needed)])
+        self.db.write("UPDATE host SET lineage = ?", params![Json(lineage)])?;
+        let is_needed =
+            |sha256: &String| lineage.parts().any(|part| part.sha256.as_ref() == Some(sha256));
+        let stored = self.db.all("SELECT sha256 FROM components", &[], |row| row.at(0))?;
+        let mut spare = stored.into_iter().filter(|sha256| !is_needed(sha256));
+        spare.try_for_each(|sha256| {
+            self.db.write("DELETE FROM components WHERE sha256 = ?", params![sha256])
+        })
+    }
+
+    pub(crate) fn lineage(&self) -> Result<Lineage> {
+        Ok(self.db.value::<Json<_>>("SELECT lineage FROM host", &[])?.0)
     }
 
     pub(crate) fn save_component(&self, sha256: &str, data: &[u8]) -> Result<()> {
-        self.write("INSERT OR IGNORE INTO components VALUES (?, ?)", params![sha256, data])
+        self.db.write(
+            "INSERT INTO components VALUES (?, ?) ON CONFLICT DO NOTHING",
+            params![sha256, data],
+        )
     }
 
     pub(crate) fn component(&self, sha256: &str) -> Result<Option<Vec<u8>>> {
-        one(&self.db, "SELECT data FROM components WHERE sha256 = ?", [sha256], |row| row.get(0))
+        self.db
+            .one("SELECT data FROM components WHERE sha256 = ?", params![sha256], |row| row.at(0))
     }
 
     pub(crate) fn start_policy(&self) -> Result<Option<String>> {
-        self.db.query_row("SELECT start_policy FROM host", [], |row| row.get(0))
+        self.db.value("SELECT start_policy FROM host", &[])
     }
 
     pub(crate) fn set_start_policy(&self, policy: Option<&str>) -> Result<()> {
-        self.write("UPDATE host SET start_policy = ?", [policy])
+        self.db.write("UPDATE host SET start_policy = ?", params![policy])
     }
 
     pub(crate) fn save_fault(
@@ -44,15 +56,19 @@ impl Store {
         fault: &Fault,
         next: &str,
     ) -> Result<()> {
-        let sql = "INSERT INTO faults (at, policy, fault, fell_back_to) VALUES (?, ?, ?, ?)";
-        self.write(sql, params![at, policy, Json(fault), next])?;
-        self.write("DELETE FROM faults WHERE id <= last_insert_rowid() - ?", [FAULTS_KEPT])
+        let sql =
+            "INSERT INTO faults VALUES ((SELECT coalesce(max(id), 0) + 1 FROM faults), ?, ?, ?, ?)";
+        self.db.write(sql, params![at, policy, Json(fault), next])?;
+        self.db.write(
+            "DELETE FROM faults WHERE id <= (SELECT max(id) FROM faults) - ?",
+            params![FAULTS_KEPT],
+        )
     }
 
     /// Newest first.
     pub(crate) fn faults(&self) -> Result<Vec<PolicyFault>> {
-        all(&self.db, "SELECT * FROM faults ORDER BY id DESC", [], |row| {
-            let Fault { kind, message, backtrace, output } = json(row, "fault")?;
+        self.db.all("SELECT * FROM faults ORDER BY id DESC", &[], |row| {
+            let Fault { kind, message, backtrace, output } = row.json("fault")?;
             Ok(PolicyFault {
                 at: row.get("at")?,
                 policy: row.get("policy")?,

@@ -1,31 +1,30 @@
 //! Stores the queue tree.
 
 use heddle_core::{QueueFile, QueueTree};
-use rusqlite::{Result, params};
 
 use super::{
-    LoadError, Store,
-    columns::{Json, json},
+    Store,
+    db::{Result, SqlError, params},
+    value::Json,
 };
 
 impl Store {
     pub(crate) fn save_queues(&self, tree: &QueueTree) -> Result<()> {
         let row = params![Json(tree.file()), Json(tree.removed())];
-        self.write("UPDATE queues SET file = ?, removed = ?", row)
+        self.db.write("UPDATE queues SET file = ?, removed = ?", row)
     }
 
-    pub(super) fn queue_tree(&self) -> Result<QueueTree, LoadError> {
-        let (Json(file), Json(removed)) =
-            self.db.query_row("SELECT file, removed FROM queues", [], |row| row.try_into())?;
-        QueueTree::with_removed(file, removed)
-            .map_err(|cause| LoadError::Content(cause.to_string()))
+    pub(super) fn queue_tree(&self) -> Result<QueueTree> {
+        let Json(file) = self.db.value("SELECT file FROM queues", &[])?;
+        let Json(removed) = self.db.value("SELECT removed FROM queues", &[])?;
+        QueueTree::with_removed(file, removed).map_err(SqlError::content)
     }
 
     pub(crate) fn start_queues(&self) -> Result<QueueFile> {
-        self.db.query_row("SELECT start_file FROM queues", [], |row| json(row, "start_file"))
+        Ok(self.db.value::<Json<_>>("SELECT start_file FROM queues", &[])?.0)
     }
 
     pub(crate) fn set_start_queues(&self, file: &QueueFile) -> Result<()> {
-        self.write("UPDATE queues SET start_file = ?", [Json(file)])
+        self.db.write("UPDATE queues SET start_file = ?", params![Json(file)])
     }
 }

@@ -3,44 +3,74 @@
 use bytes::Bytes;
 use heddle_core::{AskId, AttemptId, Ending, JobId, Outcome, Progress, Verdict};
 use heddle_proto::{self as proto, JobState, TaskCounts};
-use rusqlite::{Connection, Result, Row, params};
 
-use super::columns::{self, Proto, all, asks_of, json, one, optional_json};
+use super::{
+    db::{Db, Result, Row, SqlError, params},
+    stages::{self, asks_of},
+    value::Proto,
+};
 use crate::Error;
 
 /// Ids past this cannot be stored, so no job has one.
 const LAST_ID: u64 = (1 << 42) - 1;
 
+/// Selects jobs with the counts of their tasks, for [`summary`].
+macro_rules! summaries {
+    ($rest:literal) => {
+        concat!(
+            "SELECT *, ",
+            summaries!(sum "running"),
+            ", ",
+            summaries!(sum "succeeded"),
+            ", ",
+            summaries!(sum "failed"),
+            ", ",
+            summaries!(sum "cancelled"),
+            " FROM jobs ",
+            $rest
+        )
+    };
+    (sum $column:literal) => {
+        concat!(
+            "(SELECT CAST(coalesce(sum(",
+            $column,
+            "), 0) AS BIGINT) FROM progress WHERE ask >= (id << 20) AND ask < ((id + 1) << 20)) AS ",
+            $column
+        )
+    };
+}
+
 /// The row of a job that a client named.
-fn job_row<T>(
-    db: &Connection,
-    id: JobId,
-    read: impl FnOnce(&Row<'_>) -> Result<T>,
-) -> Result<T, Error> {
-    let found = one(db, "SELECT * FROM jobs WHERE id = ?", [id.0.min(LAST_ID)], read)?;
-    found.ok_or(Error::UnknownJob(id))
+fn job_row<T>(db: &Db, id: JobId, read: impl FnMut(&Row<'_>) -> Result<T>) -> Result<T, Error> {
+    db.one("SELECT * FROM jobs WHERE id = ?", params![id.0.min(LAST_ID)], read)?
+        .ok_or(Error::UnknownJob(id))
 }
 
-pub(crate) fn job_with_key(db: &Connection, user: &str, key: &str) -> Result<Option<JobId>> {
-    let sql = "SELECT id FROM jobs WHERE user = ? AND key = ?";
-    one(db, sql, [user, key], |row| row.get(0).map(JobId))
+pub(crate) fn owner(db: &Db, id: JobId) -> Result<String, Error> {
+    job_row(db, id, |row| row.get("owner"))
 }
 
-pub(crate) fn verdict(db: &Connection, id: JobId) -> Result<Option<Verdict>, Error> {
-    job_row(db, id, |row| optional_json(row, "verdict"))
+pub(crate) fn job_with_key(db: &Db, user: &str, key: &str) -> Result<Option<JobId>> {
+    let sql = "SELECT id FROM jobs WHERE owner = ? AND key = ?";
+    db.one(sql, params![user, key], |row| row.at(0).map(JobId))
 }
 
-pub(crate) fn waiting_since_preemption(db: &Connection, id: JobId) -> Result<u64> {
+pub(crate) fn verdict(db: &Db, id: JobId) -> Result<Option<Verdict>, Error> {
+    job_row(db, id, |row| row.optional_json("verdict"))
+}
+
+pub(crate) fn waiting_since_preemption(db: &Db, id: JobId) -> Result<u64> {
     let sql = "SELECT count(*) FROM requeued JOIN attempts USING (ask, task)
         WHERE ask >= ? AND ask < ? AND attempts.number = requeued.number - 1 AND outcome = 'preempted'";
-    db.prepare_cached(sql)?.query_row(asks_of(id), |row| row.get(0))
+    let [first, end] = asks_of(id);
+    db.value(sql, params![first, end])
 }
 
 fn end_of(row: &Row<'_>) -> Result<Option<proto::JobEnd>> {
-    if row.get::<_, Option<u64>>("ended")?.is_none() {
+    if row.get::<Option<u64>>("ended")?.is_none() {
         return Ok(None);
     }
-    let (state, exit_code) = match optional_json(row, "verdict")? {
+    let (state, exit_code) = match row.optional_json("verdict")? {
         None => (JobState::Succeeded, 0),
         Some(Verdict::Failed { ending, .. }) => (JobState::Failed, ending.status()),
         Some(Verdict::Cancelled(_)) => (JobState::Cancelled, 130),
@@ -50,7 +80,7 @@ fn end_of(row: &Row<'_>) -> Result<Option<proto::JobEnd>> {
 }
 
 /// `None` while the job has not ended.
-pub(crate) fn job_end(db: &Connection, id: JobId) -> Result<Option<proto::JobEnd>, Error> {
+pub(crate) fn job_end(db: &Db, id: JobId) -> Result<Option<proto::JobEnd>, Error> {
     job_row(db, id, end_of)
 }
 
@@ -59,19 +89,17 @@ fn counts(total: u64, [running, succeeded, failed, cancelled]: [u64; 4]) -> Task
     TaskCounts { total, pending, running, succeeded, failed, cancelled }
 }
 
-fn summary(db: &Connection, row: &Row<'_>) -> Result<proto::Job> {
+fn summary(row: &Row<'_>) -> Result<proto::Job> {
     let id = row.get("id")?;
-    let sql = "SELECT total(running), total(succeeded), total(failed), total(cancelled)
-        FROM progress WHERE ask >= ? AND ask < ?";
-    let sums = one(db, sql, asks_of(JobId(id)), |row| <(f64, f64, f64, f64)>::try_from(row))?;
-    let tasks =
-        counts(row.get("tasks")?, <[f64; 4]>::from(sums.unwrap_or_default()).map(|n| n as u64));
+    let sums =
+        [row.get("running")?, row.get("succeeded")?, row.get("failed")?, row.get("cancelled")?];
+    let tasks = counts(row.get("tasks")?, sums);
     let end = end_of(row)?;
     let live = if tasks.running > 0 { JobState::Running } else { JobState::Pending };
     Ok(proto::Job {
         id,
         name: row.get("name")?,
-        user: row.get("user")?,
+        user: row.get("owner")?,
         queue: row.get("queue")?,
         state: end.as_ref().map_or(live.into(), |end| end.state),
         priority: row.get("priority")?,
@@ -81,51 +109,48 @@ fn summary(db: &Connection, row: &Row<'_>) -> Result<proto::Job> {
         ended: row.get("ended")?,
         deadline: row.get("deadline")?,
         hard: row.get("hard")?,
-        labels: json(row, "labels")?,
-        after: json(row, "parents")?,
+        labels: row.json("labels")?,
+        after: row.json("parents")?,
         reason: row.get("reason")?,
         exit_code: end.map(|end| end.exit_code),
     })
 }
 
-pub(crate) fn job(db: &Connection, id: JobId) -> Result<proto::Job, Error> {
-    job_row(db, id, |row| summary(db, row))
+pub(crate) fn job(db: &Db, id: JobId) -> Result<proto::Job, Error> {
+    db.one(summaries!("WHERE id = ?"), params![id.0.min(LAST_ID)], summary)?
+        .ok_or(Error::UnknownJob(id))
 }
 
 /// Newest first.
-pub(crate) fn jobs(
-    db: &Connection,
-    ended_too: bool,
-    before: u64,
-    limit: u64,
-) -> Result<Vec<proto::Job>> {
+pub(crate) fn jobs(db: &Db, ended_too: bool, before: u64, limit: u64) -> Result<Vec<proto::Job>> {
     let sql = if ended_too {
-        "SELECT * FROM jobs WHERE id < ? ORDER BY id DESC LIMIT ?"
+        summaries!("WHERE id < ? ORDER BY id DESC LIMIT ?")
     } else {
-        "SELECT * FROM jobs WHERE ended IS NULL AND id < ? ORDER BY id DESC LIMIT ?"
+        summaries!("WHERE ended IS NULL AND id < ? ORDER BY id DESC LIMIT ?")
     };
-    all(db, sql, [before.min(LAST_ID), limit], |row| summary(db, row))
+    db.all(sql, params![before.min(LAST_ID), limit], summary)
 }
 
 /// Newest first, and none that was submitted before `since`.
 pub(crate) fn past_jobs(
-    db: &Connection,
+    db: &Db,
     since: u64,
     before: u64,
     limit: u64,
 ) -> Result<Vec<proto::PastJob>> {
     let past_stage = |ask: AskId, stage: proto::Stage| {
-        // SQLite takes the other columns from the row that has the maximum.
-        let sql =
-            "SELECT ended - started, max(number + ((outcome = 'succeeded') << 32)) FROM attempts
-            WHERE ask = ? AND ended IS NOT NULL GROUP BY task ORDER BY task";
-        let task_ms = all(db, sql, [ask.0], |row| row.get(0))?;
+        let sql = "SELECT task, ended - started FROM attempts WHERE ask = ? AND ended IS NOT NULL
+            ORDER BY task, outcome != 'succeeded', number DESC";
+        let mut runs: Vec<(u32, u64)> =
+            db.all(sql, params![ask.0], |row| Ok((row.at(0)?, row.at(1)?)))?;
+        runs.dedup_by_key(|(task, _)| *task);
+        let task_ms = runs.into_iter().map(|(_, took)| took).collect();
         Ok(proto::PastStage { stage: Some(proto::Stage { command: None, ..stage }), task_ms })
     };
     let past_job = |job: proto::Job| {
         let (id, sql) = (JobId(job.id), "SELECT groups FROM jobs WHERE id = ?");
-        let groups = one(db, sql, [id.0], |row| json(row, "groups"))?.unwrap_or_default();
-        let stages = (0..).zip(columns::stages(db, id)?);
+        let groups = db.one(sql, params![id.0], |row| row.json("groups"))?.unwrap_or_default();
+        let stages = (0..).zip(stages::of_job(db, id)?);
         let stages =
             stages.map(|(position, (stage, _))| past_stage(AskId::new(id, position), stage));
         Ok(proto::PastJob { job: Some(job), groups, stages: stages.collect::<Result<_>>()? })
@@ -172,22 +197,23 @@ fn stage_status(stage: proto::Stage, p: Progress) -> proto::StageStatus {
 
 fn attempt(row: &Row<'_>, stages: &[proto::StageStatus]) -> Result<proto::Attempt> {
     let stage = stages.get(AskId(row.get("ask")?).stage() as usize);
-    let ending = columns::outcome(row, "outcome")?.zip(optional_json(row, "exit")?);
+    let ending = row.get::<Option<Outcome>>("outcome")?.zip(row.optional_json("exit")?);
     let ending = ending.map(|(outcome, exit)| Ending { outcome, exit });
-    let live = if columns::outcome(row, "stopping")?.is_some() { "stopping" } else { "running" };
+    let live =
+        if row.get::<Option<Outcome>>("stopping")?.is_some() { "stopping" } else { "running" };
     Ok(proto::Attempt {
         stage: stage.map(|stage| stage.name.clone()).unwrap_or_default(),
         task: row.get("task")?,
         attempt: row.get("number")?,
         node: row.get("node")?,
-        gpus: json(row, "gpus")?,
+        gpus: row.json("gpus")?,
         state: ending.as_ref().map_or(live, |ending| ending.outcome.into()).into(),
         started: row.get("started")?,
         ended: row.get("ended")?,
         exit_code: ending.as_ref().map(Ending::status),
         reason: ending.filter(|ending| ending.status() != 0).map(|ending| ending.to_string()),
         copy: row.get("is_copy")?,
-        last_output: (row.get::<_, Option<Vec<u8>>>("last_output")?)
+        last_output: (row.get::<Option<Vec<u8>>>("last_output")?)
             .map(|bytes| String::from_utf8_lossy(&bytes).into()),
         cpu_ms: row.get("cpu_ms")?,
         peak_memory_mib: row.get("peak_memory_mib")?,
@@ -196,19 +222,19 @@ fn attempt(row: &Row<'_>, stages: &[proto::StageStatus]) -> Result<proto::Attemp
     })
 }
 
-pub(crate) fn detail(db: &Connection, id: JobId, limit: u32) -> Result<proto::JobDetail, Error> {
+pub(crate) fn detail(db: &Db, id: JobId, limit: u32) -> Result<proto::JobDetail, Error> {
     let job = job(db, id)?;
-    let stages = columns::stages(db, id)?.into_iter();
+    let stages = stages::of_job(db, id)?.into_iter();
     let stages: Vec<_> = stages.map(|(stage, progress)| stage_status(stage, progress)).collect();
     let [first, end] = asks_of(id);
     let mut attempts = Vec::new();
     for succeeded in [false, true] {
         let sql =
-            "SELECT * FROM attempts WHERE ask >= ? AND ask < ? AND (outcome IS 'succeeded') = ?
+            "SELECT * FROM attempts WHERE ask >= ? AND ask < ? AND CASE outcome WHEN 'succeeded' THEN 1 ELSE 0 END = ?
             ORDER BY ask, task, number LIMIT ?";
         let wanted = limit as usize + 1 - attempts.len();
         attempts
-            .extend(all(db, sql, params![first, end, succeeded, wanted], |r| attempt(r, &stages))?);
+            .extend(db.all(sql, params![first, end, succeeded, wanted], |r| attempt(r, &stages))?);
     }
     let more_attempts = attempts.len() > limit as usize;
     attempts.truncate(limit as usize);
@@ -236,12 +262,13 @@ impl StageInJob {
     }
 }
 
-pub(crate) fn stage(db: &Connection, ask: AskId) -> Result<StageInJob> {
-    let sql = "SELECT spec, name, user, jobs.stages FROM stages, jobs WHERE ask = ? AND id = ?";
-    db.prepare_cached(sql)?.query_row([ask.0, ask.job().0], |row| {
-        let (Proto(stage), job_name, user, stages) = row.try_into()?;
-        Ok(StageInJob { ask, stage, job_name, user, stages })
-    })
+pub(crate) fn stage(db: &Db, ask: AskId) -> Result<StageInJob> {
+    let sql = "SELECT spec, name, owner, jobs.stages FROM stages, jobs WHERE ask = ? AND id = ?";
+    let found = db.one(sql, params![ask.0, ask.job().0], |row| {
+        let Proto(stage) = row.at(0)?;
+        Ok(StageInJob { ask, stage, job_name: row.at(1)?, user: row.at(2)?, stages: row.at(3)? })
+    })?;
+    found.ok_or_else(|| SqlError::content(format!("job {} lacks a stage", ask.job())))
 }
 
 pub(crate) struct StageOutline {
@@ -250,20 +277,27 @@ pub(crate) struct StageOutline {
     pub(crate) was_skipped: bool,
 }
 
-pub(crate) fn outline(db: &Connection, id: JobId) -> Result<Vec<StageOutline>, Error> {
+pub(crate) fn outline(db: &Db, id: JobId) -> Result<Vec<StageOutline>, Error> {
     job_row(db, id, |_| Ok(()))?;
     let outline = |(position, (stage, progress)): (u32, (proto::Stage, Progress))| {
-        let (tasks, sql) = (stage.tasks.unwrap_or(1), "SELECT 1 FROM attempts WHERE ask = ?");
+        let (tasks, sql) =
+            (stage.tasks.unwrap_or(1), "SELECT 1 FROM attempts WHERE ask = ? LIMIT 1");
         let was_skipped = progress.cancelled == tasks
-            && one(db, sql, [AskId::new(id, position).0], |_| Ok(()))?.is_none();
+            && db.one(sql, params![AskId::new(id, position).0], |_| Ok(()))?.is_none();
         Ok(StageOutline { name: stage.name, tasks, was_skipped })
     };
-    (0..).zip(columns::stages(db, id)?).map(outline).collect()
+    (0..).zip(stages::of_job(db, id)?).map(outline).collect()
 }
 
-pub(crate) fn environment(db: &Connection, job: JobId) -> Result<Vec<u8>> {
+pub(crate) fn environment(db: &Db, job: JobId) -> Result<Vec<u8>> {
     let sql = "SELECT data FROM jobs JOIN environments ON environments.id = environment WHERE jobs.id = ?";
-    db.prepare_cached(sql)?.query_row([job.0], |row| row.get(0))
+    db.value(sql, params![job.0])
+}
+
+pub(crate) fn variables(db: &Db, ask: AskId) -> Result<Vec<u8>> {
+    Ok(db
+        .one("SELECT data FROM variables WHERE ask = ?", params![ask.0], |row| row.at(0))?
+        .unwrap_or_default())
 }
 
 pub(crate) struct LoggedAttempt {
@@ -281,15 +315,15 @@ pub(crate) struct LoggedAttempt {
 
 /// A task's attempts in order, and whether there may yet be another.
 pub(crate) fn task_log(
-    db: &Connection,
+    db: &Db,
     stage: &StageInJob,
     task: u32,
 ) -> Result<(Vec<LoggedAttempt>, bool)> {
     let key = params![stage.ask.0, task];
-    let sql = "SELECT *, exit LIKE '{\"lost\"%' IS TRUE AS was_lost
+    let sql = "SELECT *, (exit LIKE '{\"lost\"%') IS TRUE AS was_lost
         FROM attempts WHERE ask = ? AND task = ? ORDER BY number";
-    let attempts = all(db, sql, key, |row| {
-        let outcome = columns::outcome(row, "outcome")?;
+    let attempts = db.all(sql, key, |row| {
+        let outcome = row.get::<Option<Outcome>>("outcome")?;
         Ok(LoggedAttempt {
             id: AttemptId(row.get("id")?),
             number: row.get("number")?,
@@ -307,7 +341,7 @@ pub(crate) fn task_log(
             EXISTS (SELECT 1 FROM requeued WHERE ask = ?1 AND task = ?2)
         FROM progress WHERE ask = ?1";
     let (ended, is_requeued): (u32, bool) =
-        one(db, sql, key, |r| r.try_into())?.unwrap_or_default();
+        db.one(sql, key, |row| Ok((row.at(0)?, row.at(1)?)))?.unwrap_or_default();
     let is_over = attempts.iter().any(|attempt| attempt.has_succeeded)
         || (!is_requeued && !attempts.is_empty() && attempts.iter().all(|a| a.has_ended));
     let is_settled = !stage.stage.gang && is_over;

@@ -1,91 +1,102 @@
-//! Creates, checks and migrates the database. A file that fails a check is never written to.
+//! A connection to SQLite. A file that fails a check is never written to.
 
-use std::{fs, io, path::Path};
+use std::{fs, io, path::Path, time::Duration};
 
 use heddle_proto::folder::private_file;
-use rusqlite::{Connection, ErrorCode, OpenFlags, config::DbConfig};
+use rusqlite::{Connection, OpenFlags, config::DbConfig, types::ValueRef};
 
-use super::Store;
+use super::{
+    OpenError,
+    db::{self, Db, Params, Result, Row, SqlError},
+    open::{check_format, migrate},
+    value::Value,
+};
 
-/// Append only: a released migration never changes.
-const MIGRATIONS: &[&str] = &[include_str!("migrations/1.sql")];
 const APPLICATION_ID: i32 = i32::from_be_bytes(*b"Hedl");
 
-#[derive(Debug, thiserror::Error)]
-pub enum OpenError {
-    #[error(
-        "the store {path} is damaged ({cause}), and has been left as it is. Restore it from a \
-         backup, or salvage it with `sqlite3 FILE .recover`, or move it and its -wal file away to \
-         start with an empty one"
-    )]
-    Damaged { path: String, cause: String },
-    #[error("the store {path} has format {found}, from a newer Heddle; this one reads up to {known}", known = MIGRATIONS.len())]
-    Newer { path: String, found: u32 },
-    #[error("cannot open the store {path}: {cause}")]
-    Unusable { path: String, cause: String },
+pub(super) fn value(value: ValueRef<'_>) -> Result<Value<'_>> {
+    Ok(match value {
+        ValueRef::Null => Value::Null,
+        ValueRef::Integer(number) => Value::Integer(number),
+        ValueRef::Real(number) => Value::Real(number),
+        ValueRef::Text(text) => {
+            Value::Text(str::from_utf8(text).map_err(SqlError::content)?.into())
+        }
+        ValueRef::Blob(bytes) => Value::Blob(bytes.into()),
+    })
 }
 
-impl OpenError {
-    pub(super) fn damaged(path: &Path, cause: impl ToString) -> Self {
-        Self::Damaged { path: path.display().to_string(), cause: cause.to_string() }
+pub(super) fn query(
+    db: &Connection,
+    sql: &str,
+    params: Params<'_>,
+    visit: &mut dyn FnMut(&Row<'_>) -> Result<()>,
+) -> Result<()> {
+    let mut statement = db.prepare_cached(sql)?;
+    for (position, param) in (1usize..).zip(params) {
+        let value = param.to_value()?;
+        let bound = match &value {
+            Value::Null => ValueRef::Null,
+            Value::Integer(number) => ValueRef::Integer(*number),
+            Value::Real(number) => ValueRef::Real(*number),
+            Value::Text(text) => ValueRef::Text(text.as_bytes()),
+            Value::Blob(bytes) => ValueRef::Blob(bytes),
+        };
+        statement.raw_bind_parameter(position, bound)?;
     }
-
-    fn unusable(path: &Path, cause: impl ToString) -> Self {
-        Self::Unusable { path: path.display().to_string(), cause: cause.to_string() }
+    let mut rows = statement.raw_query();
+    while let Some(row) = rows.next()? {
+        visit(&Row::Sqlite(row))?;
     }
-
-    pub(super) fn of(path: &Path, error: rusqlite::Error) -> Self {
-        match error.sqlite_error_code() {
-            None
-            | Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase | ErrorCode::Unknown) => {
-                Self::damaged(path, error)
-            }
-            Some(_) => Self::unusable(path, error),
-        }
-    }
+    Ok(())
 }
 
-impl Store {
-    pub(crate) fn open(path: &Path) -> Result<Self, OpenError> {
-        match fs::metadata(path) {
-            Ok(file) if file.len() == 0 => return Err(OpenError::damaged(path, "it is empty")),
-            Ok(_) => {}
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                create(path).map_err(|cause| OpenError::unusable(path, cause))?;
-            }
-            Err(error) => return Err(OpenError::unusable(path, error)),
+fn connect(path: &Path, flags: OpenFlags) -> Result<Connection> {
+    let db = Connection::open_with_flags(path, flags | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
+    db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+    db.set_prepared_statement_cache_capacity(96);
+    // Otherwise SQLite plans a query with a range afresh for each set of parameters.
+    db.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
+    Ok(db)
+}
+
+pub(super) fn open_reader(path: &Path) -> Result<Db> {
+    Ok(Db::new(db::Connection::Sqlite(connect(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?)))
+}
+
+pub(super) fn open_writer(path: &Path) -> Result<Db, OpenError> {
+    let place = || path.display().to_string();
+    let unusable =
+        |cause: &dyn ToString| OpenError::Unusable { place: place(), cause: cause.to_string() };
+    let damaged =
+        |cause: &str| OpenError::Damaged { place: place(), cause: cause.replace('\n', " ") };
+    match fs::metadata(path) {
+        Ok(file) if file.len() == 0 => return Err(damaged("it is empty")),
+        Ok(_) => {}
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            create(path).map_err(|cause| unusable(&cause))?
         }
-        let sql_error = |error| OpenError::of(path, error);
-        let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
-        let mut db = Connection::open_with_flags(path, flags).map_err(sql_error)?;
-        db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true).map_err(sql_error)?;
-        let sql = "SELECT * FROM pragma_application_id, pragma_user_version, pragma_quick_check(1)";
-        let (application, version, health): (i32, u32, String) =
-            db.query_row(sql, [], |row| row.try_into()).map_err(sql_error)?;
-        if health != "ok" {
-            return Err(OpenError::damaged(path, health.replace('\n', " ")));
-        }
-        if application != APPLICATION_ID {
-            return Err(OpenError::damaged(path, "it is some other program's database"));
-        }
-        if version as usize > MIGRATIONS.len() {
-            return Err(OpenError::Newer { path: path.display().to_string(), found: version });
-        }
-        keep_statements(&db).map_err(sql_error)?;
-        db.execute_batch(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
-             PRAGMA journal_size_limit = 67108864; PRAGMA secure_delete = ON;",
-        )
-        .and_then(|()| migrate(&mut db, version))
+        Err(error) => return Err(unusable(&error)),
+    }
+    let sql_error = |error| OpenError::of(place(), error);
+    let db = Db::new(db::Connection::Sqlite(
+        connect(path, OpenFlags::SQLITE_OPEN_READ_WRITE).map_err(sql_error)?,
+    ));
+    let health: String = db.value("PRAGMA quick_check(1)", &[]).map_err(sql_error)?;
+    if health != "ok" {
+        return Err(damaged(&health));
+    }
+    if db.value::<i32>("PRAGMA application_id", &[]).map_err(sql_error)? != APPLICATION_ID {
+        return Err(damaged("it is some other program's database"));
+    }
+    let format = check_format(place(), db.value("PRAGMA user_version", &[]).map_err(sql_error)?)?;
+    let settings = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
+        PRAGMA journal_size_limit = 67108864; PRAGMA secure_delete = ON;";
+    db.script(settings)
+        .and_then(|()| migrate(&db, format))
+        .and_then(|()| db.commit())
         .map_err(sql_error)?;
-        Ok(Self { db, last_environment: None })
-    }
-}
-
-/// Otherwise SQLite plans a query with a range afresh for each set of parameters.
-pub(super) fn keep_statements(db: &Connection) -> rusqlite::Result<()> {
-    db.set_prepared_statement_cache_capacity(64);
-    db.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true).map(drop)
+    Ok(db)
 }
 
 /// Builds it under another name, so that a crash cannot leave a file that looks damaged.
@@ -102,12 +113,12 @@ fn create(path: &Path) -> Result<(), Box<dyn std::error::Error>> {
     Ok(fs::File::open(path.parent().unwrap_or(path))?.sync_all()?)
 }
 
-fn migrate(db: &mut Connection, from: u32) -> rusqlite::Result<()> {
-    for (version, migration) in (1..).zip(MIGRATIONS).skip(from as usize) {
-        let transaction = db.transaction()?;
-        transaction.execute_batch(migration)?;
-        transaction.pragma_update(None, "user_version", version)?;
-        transaction.commit()?;
-    }
-    Ok(())
+/// Drops the copies of erased rows in the write-ahead log. It waits for no reader, and returns whether
+/// it was done.
+pub(super) fn empty_log(db: &Connection) -> Result<bool> {
+    let patience: u32 = db.pragma_query_value(None, "busy_timeout", |row| row.get(0))?;
+    db.busy_timeout(Duration::ZERO)?;
+    let is_busy = db.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get::<_, bool>(0));
+    db.busy_timeout(Duration::from_millis(patience.into()))?;
+    Ok(!is_busy?)
 }

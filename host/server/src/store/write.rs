@@ -4,12 +4,13 @@ use heddle_core::{
     AskId, Attempt, Cancellation, Cluster, Effect, Instant, JobId, Run, Slot, Usage, Verdict,
 };
 use prost::Message;
-use rusqlite::{Result, params};
 
 use super::{
     NodeRecord, Store,
-    columns::{Json, asks_of, one},
+    db::{Result, params},
     read,
+    stages::asks_of,
+    value::Json,
 };
 use crate::spec::Submission;
 
@@ -24,17 +25,13 @@ pub(crate) struct EndNote {
 }
 
 impl Store {
-    pub(crate) fn set_epoch(&self, epoch: u64) -> Result<()> {
-        self.write("UPDATE host SET epoch = ?", [epoch])
-    }
-
     pub(crate) fn save_node(
         &self,
         NodeRecord { spec, incarnation, drain_note }: &NodeRecord,
     ) -> Result<()> {
         let sql = "INSERT INTO nodes VALUES (?1, ?2, ?3, ?4)
             ON CONFLICT (name) DO UPDATE SET spec = ?2, incarnation = ?3, drain_note = ?4";
-        self.write(sql, params![spec.name, spec.encode_to_vec(), incarnation, drain_note])
+        self.db.write(sql, params![spec.name, spec.encode_to_vec(), *incarnation, *drain_note])
     }
 
     pub(crate) fn save_job(
@@ -43,11 +40,11 @@ impl Store {
         submission: &Submission,
         now: Instant,
     ) -> Result<()> {
-        let environment = self.environment_id(submission)?;
+        let environment = self.environment_id(id, submission)?;
         let (job, owner) = (&submission.job, &submission.spec.owner);
         let tasks: u64 = job.stages.iter().map(|stage| u64::from(stage.tasks.unwrap_or(1))).sum();
-        self.write(
-            "INSERT INTO jobs (id, name, user, groups, queue, priority, deadline, hard, labels,
+        self.db.write(
+            "INSERT INTO jobs (id, name, owner, groups, queue, priority, deadline, hard, labels,
                 parents, environment, stages, tasks, key, submitted)
              VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             params![
@@ -68,24 +65,31 @@ impl Store {
                 now,
             ],
         )?;
-        (0..).zip(&job.stages).try_for_each(|(position, stage)| {
-            let row = params![AskId::new(id, position).0, stage.encode_to_vec()];
-            self.write("INSERT INTO stages VALUES (?, ?)", row)
-        })
+        (0..).zip(&job.stages).zip(&submission.variables).try_for_each(
+            |((position, stage), variables)| {
+                let ask = AskId::new(id, position).0;
+                if !variables.is_empty() {
+                    self.db
+                        .write("INSERT INTO variables VALUES (?, ?)", params![ask, *variables])?;
+                }
+                self.db
+                    .write("INSERT INTO stages VALUES (?, ?)", params![ask, stage.encode_to_vec()])
+            },
+        )
     }
 
-    fn environment_id(&mut self, submission: &Submission) -> Result<i64> {
+    fn environment_id(&mut self, job: JobId, submission: &Submission) -> Result<u64> {
         let hash = submission.environment_sha256;
         if let Some((_, id)) = self.last_environment.filter(|(last, _)| *last == hash) {
             return Ok(id);
         }
         let sql = "SELECT id FROM environments WHERE sha256 = ?";
-        let id = match one(&self.db, sql, [hash], |row| row.get(0))? {
+        let id = match self.db.one(sql, params![&hash[..]], |row| row.at(0))? {
             Some(id) => id,
             None => {
-                let sql = "INSERT INTO environments (sha256, data) VALUES (?, ?)";
-                self.write(sql, params![hash, &submission.job.environment[..]])?;
-                self.db.last_insert_rowid()
+                let row = params![job.0, &hash[..], &submission.job.environment[..]];
+                self.db.write("INSERT INTO environments VALUES (?, ?, ?)", row)?;
+                job.0
             }
         };
         self.last_environment = Some((hash, id));
@@ -93,22 +97,22 @@ impl Store {
     }
 
     pub(crate) fn set_priority(&self, job: JobId, priority: i32) -> Result<()> {
-        self.write("UPDATE jobs SET priority = ? WHERE id = ?", params![priority, job.0])
+        self.db.write("UPDATE jobs SET priority = ? WHERE id = ?", params![priority, job.0])
     }
 
     pub(crate) fn save(&self, effect: &Effect, cluster: &Cluster, note: EndNote) -> Result<()> {
         match effect {
             Effect::Started(attempt) => self.save_start(attempt, cluster),
-            Effect::Stopping(Attempt { ask, task, stopping, .. }) => self.write(
+            Effect::Stopping(Attempt { ask, task, stopping, .. }) => self.db.write(
                 "UPDATE attempts SET stopping = ? WHERE ask = ? AND task = ? AND number = ?",
                 params![stopping.map(<&str>::from), ask.0, task.index, task.attempt],
             ),
-            Effect::Ended { attempt: Attempt { ask, task, .. }, ending, at } => self.write(
+            Effect::Ended { attempt: Attempt { ask, task, .. }, ending, at } => self.db.write(
                 "UPDATE attempts SET ended = ?, outcome = ?, exit = ?, silent = ?, output_error = ?,
                     last_output = ?, cpu_ms = ?, peak_memory_mib = ?
                  WHERE ask = ? AND task = ? AND number = ?",
                 params![
-                    at,
+                    *at,
                     <&str>::from(ending.outcome),
                     Json(&ending.exit),
                     note.silent,
@@ -121,12 +125,15 @@ impl Store {
                     task.attempt,
                 ],
             ),
-            Effect::Requeued { ask, task } => self.write(
+            Effect::Requeued { ask, task } => self.db.write(
                 "INSERT INTO requeued VALUES (?, ?, ?, ?)",
                 params![ask.0, task.index, task.attempt, task.retries_used],
             ),
-            Effect::Progressed { ask, progress: p } => self.write(
-                "REPLACE INTO progress VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            Effect::Progressed { ask, progress: p } => self.db.write(
+                "INSERT INTO progress VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11)
+                 ON CONFLICT (ask) DO UPDATE SET (next_task, running, succeeded, failed, cancelled,
+                    run_millis, released, gang_reruns, gang_retries_used, gang_restarting)
+                    = (?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11)",
                 params![
                     ask.0,
                     p.next_task,
@@ -145,17 +152,21 @@ impl Store {
             Effect::Planned { ask, slots } => {
                 let name = |slot: &Slot| cluster.node(slot.node).map(|node| &node.spec().name);
                 let slots = Vec::from_iter(slots.iter().map(|s| (name(s), s.start, &s.gpus)));
-                self.write("REPLACE INTO plans VALUES (?, ?)", params![ask.0, Json(slots)])
+                self.db.write("INSERT INTO plans VALUES (?1, ?2) ON CONFLICT (ask) DO UPDATE SET slots = ?2", params![ask.0, Json(slots)])
             }
             Effect::JobEnded { job, was_hard, .. } => {
                 if *was_hard {
-                    self.write("DELETE FROM plans WHERE ask >= ? AND ask < ?", asks_of(*job))?;
+                    let [first, end] = asks_of(*job);
+self.db.write("DELETE FROM plans WHERE ask >= ? AND ask < ?", params![first, end])?;
                 }
-                self.write("UPDATE jobs SET ended = ? WHERE id = ?", [cluster.now(), job.0])
+                self.db.write("UPDATE jobs SET ended = ? WHERE id = ?", params![cluster.now(), job.0])
             }
             Effect::Used(usage) => self.save_usage(usage),
-            Effect::Ran(run) => self.write(
-                "REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            Effect::Ran(run) => self.db.write(
+                "INSERT INTO runs VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9)
+                 ON CONFLICT (owner, slot) DO UPDATE
+                 SET (number, tasks, cpu_millis, gpu_millis, time_limit, took, ended)
+                    = (?3, ?4, ?5, ?6, ?7, ?8, ?9)",
                 params![
                     run.user,
                     run.number % Run::KEPT_PER_USER,
@@ -173,8 +184,8 @@ impl Store {
 
     fn save_start(&self, attempt: &Attempt, cluster: &Cluster) -> Result<()> {
         let Attempt { id, ask, task, gpus, started, due, is_copy, .. } = attempt;
-        let node = cluster.node(attempt.node).map(|node| &node.spec().name);
-        self.write(
+        let node = cluster.node(attempt.node).map(|node| &*node.spec().name);
+        self.db.write(
             "INSERT INTO attempts
                 (ask, task, number, id, retries_used, node, gpus, started, due, is_copy)
              VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
@@ -186,18 +197,18 @@ impl Store {
                 task.retries_used,
                 node,
                 Json(gpus),
-                started,
-                due,
-                is_copy
+                *started,
+                *due,
+                *is_copy
             ],
         )?;
         match (task.index, task.attempt) {
             (0, 1) => {
                 let sql = "UPDATE jobs SET started = ? WHERE id = ? AND started IS NULL";
-                self.write(sql, [*started, ask.job().0])
+                self.db.write(sql, params![*started, ask.job().0])
             }
             (_, 1) => Ok(()),
-            _ => self.write(
+            _ => self.db.write(
                 "DELETE FROM requeued WHERE ask = ? AND task = ?",
                 params![ask.0, task.index],
             ),
@@ -213,7 +224,11 @@ impl Store {
                 )
             }
             Verdict::Cancelled(cause) => {
-                self.write("DELETE FROM requeued WHERE ask >= ? AND ask < ?", asks_of(job))?;
+                let [first, end] = asks_of(job);
+                self.db.write(
+                    "DELETE FROM requeued WHERE ask >= ? AND ask < ?",
+                    params![first, end],
+                )?;
                 match cause {
                     Cancellation::ByUser(user) => format!("cancelled by {user}"),
                     Cancellation::ParentFailed(id) => {
@@ -226,12 +241,15 @@ impl Store {
             }
         };
         let sql = "UPDATE jobs SET verdict = ?, reason = ? WHERE id = ?";
-        self.write(sql, params![Json(verdict), reason, job.0])
+        self.db.write(sql, params![Json(verdict), reason, job.0])
     }
 
     fn save_usage(&self, usage: &Usage) -> Result<()> {
         let Usage { user, queue, since, cpu_seconds, memory_mib_seconds, gpu_seconds } = usage;
-        let row = params![since, user, queue, cpu_seconds, memory_mib_seconds, gpu_seconds];
-        self.write("REPLACE INTO usage VALUES (?, ?, ?, ?, ?, ?)", row)
+        let row = params![*since, *user, *queue, *cpu_seconds, *memory_mib_seconds, *gpu_seconds];
+        let sql =
+            "INSERT INTO usage VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT (since, owner, queue)
+            DO UPDATE SET (cpu_seconds, memory_mib_seconds, gpu_seconds) = (?4, ?5, ?6)";
+        self.db.write(sql, row)
     }
 }

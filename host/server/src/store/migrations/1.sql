@@ -1,3 +1,4 @@
+-- For SQLite and PostgreSQL alike: postgres.rs translates the names of types.
 -- Times are milliseconds since 1970. An ask is (job << 20) + the stage's position.
 -- Columns named spec hold protocol buffers, and the others that are not plain values hold JSON.
 
@@ -20,7 +21,7 @@ CREATE TABLE queues (
 ) STRICT;
 INSERT INTO queues VALUES ('{}', '[]', '{}');
 
--- Equal environments are stored once.
+-- Equal environments are stored once, under the id of the job that came with them first.
 CREATE TABLE environments (
     id INTEGER PRIMARY KEY,
     sha256 BLOB NOT NULL UNIQUE,
@@ -30,7 +31,7 @@ CREATE TABLE environments (
 CREATE TABLE jobs (
     id INTEGER PRIMARY KEY,
     name TEXT NOT NULL,
-    user TEXT NOT NULL,
+    owner TEXT NOT NULL,
     groups TEXT NOT NULL,
     queue TEXT NOT NULL,
     priority INTEGER NOT NULL,
@@ -50,9 +51,12 @@ CREATE TABLE jobs (
     reason TEXT
 ) STRICT;
 CREATE INDEX live_jobs ON jobs (id) WHERE ended IS NULL;
-CREATE UNIQUE INDEX job_keys ON jobs (user, key) WHERE key IS NOT NULL;
+CREATE UNIQUE INDEX job_keys ON jobs (owner, key) WHERE key IS NOT NULL;
 
 CREATE TABLE stages (ask INTEGER PRIMARY KEY, spec BLOB NOT NULL) STRICT;
+
+-- A stage's own variables, packed like an environment. They are erased when its job has ended.
+CREATE TABLE variables (ask INTEGER PRIMARY KEY, data BLOB NOT NULL) STRICT;
 
 -- Apart from stages, so that each task's start and end rewrites a small row.
 CREATE TABLE progress (
@@ -116,17 +120,17 @@ CREATE TABLE nodes (
 
 CREATE TABLE usage (
     since INTEGER NOT NULL,
-    user TEXT NOT NULL,
+    owner TEXT NOT NULL,
     queue TEXT NOT NULL,
     cpu_seconds REAL NOT NULL,
     memory_mib_seconds REAL NOT NULL,
     gpu_seconds REAL NOT NULL,
-    PRIMARY KEY (since, user, queue)
+    PRIMARY KEY (since, owner, queue)
 ) STRICT, WITHOUT ROWID;
 
 -- A ring of each user's latest runs.
 CREATE TABLE runs (
-    user TEXT NOT NULL,
+    owner TEXT NOT NULL,
     slot INTEGER NOT NULL,
     number INTEGER NOT NULL,
     tasks INTEGER NOT NULL,
@@ -135,7 +139,7 @@ CREATE TABLE runs (
     time_limit INTEGER,
     took INTEGER NOT NULL,
     ended INTEGER NOT NULL,
-    PRIMARY KEY (user, slot)
+    PRIMARY KEY (owner, slot)
 ) STRICT, WITHOUT ROWID;
 
 -- The files of the policies in the lineage.
@@ -148,3 +152,22 @@ CREATE TABLE faults (
     fault TEXT NOT NULL,
     fell_back_to TEXT NOT NULL
 ) STRICT;
+
+-- One row, once a host has listened on the network. Both are in DER.
+CREATE TABLE authority (id INTEGER PRIMARY KEY, certificate BLOB NOT NULL, key BLOB NOT NULL) STRICT;
+
+CREATE TABLE tokens (
+    sha256 BLOB PRIMARY KEY,
+    kind TEXT NOT NULL,
+    name TEXT NOT NULL,
+    created INTEGER NOT NULL,
+    expires INTEGER
+) STRICT;
+
+CREATE TABLE audit (
+    id INTEGER PRIMARY KEY,
+    at INTEGER NOT NULL,
+    actor TEXT NOT NULL,
+    action TEXT NOT NULL
+) STRICT;
+CREATE INDEX audit_by_time ON audit (at);

@@ -1,0 +1,80 @@
+//! One spell of a host as the leader. With SQLite it lasts as long as the process.
+
+use std::sync::Arc;
+
+use heddle_proto::SetPolicyRequest;
+use heddle_sandbox::Sandbox;
+use tokio::{
+    sync::{oneshot, watch},
+    task::JoinSet,
+};
+
+use crate::{
+    Config, Error, HostError,
+    access::{Authority, Keyring},
+    engine::{Engine, Handle},
+    net::Gate,
+    off_thread, retention,
+    service::Services,
+    store::{Location, Readers, Store},
+    swap::Swapper,
+};
+
+/// What every term of one host has in common.
+pub(crate) struct Setup {
+    pub(crate) config: Config,
+    pub(crate) policy: Option<SetPolicyRequest>,
+    pub(crate) location: Location,
+    pub(crate) sandbox: Sandbox,
+    /// `None` unless the host listens on the network, or shares its store.
+    pub(crate) authority: Option<Authority>,
+    /// Where each of the cluster's hosts listens.
+    pub(crate) hosts: watch::Sender<Vec<String>>,
+}
+
+struct Running(Handle);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.0.send(Engine::depose);
+    }
+}
+
+/// Dropping it stops its engine. Nothing needs flushing then: all is stored already.
+pub(crate) struct Term {
+    pub(crate) gate: Arc<Gate>,
+    /// Gives the cause if the engine stops by itself.
+    pub(crate) ended: oneshot::Receiver<Error>,
+    _engine: Running,
+    _chores: JoinSet<()>,
+}
+
+impl Term {
+    pub(crate) async fn begin(setup: &Arc<Setup>, store: Store) -> Result<Self, HostError> {
+        let (config, keyring) = (&setup.config, Keyring::default());
+        let load = (config.clone(), keyring.clone());
+        let engine = off_thread(move || Engine::load(store, load.0, load.1)).await?;
+        let (engine, ended) = engine
+            .map_err(|error| setup.location.error(error))?
+            .spawn()
+            .map_err(HostError::Thread)?;
+        let (running, queues) = (Running(engine.clone()), config.queues());
+        engine.call(move |engine| engine.apply_queues_at_start(queues)).await?;
+        let swapper = Swapper::new(engine.clone(), setup.sandbox.clone());
+        swapper.choose_at_start(setup.policy.clone()).await?;
+        swapper.recover().await;
+        let (readers, mut chores, keeper) =
+            (Readers::new(setup.location.clone()), JoinSet::new(), swapper.clone());
+        chores.spawn(async { _ = keeper.keep_a_policy_running().await });
+        chores.spawn(retention::enforce(engine.clone(), readers.clone(), config.keep_history));
+        let routes = Services::new(engine, readers, swapper, setup.clone()).routes();
+        let gate = Gate::new(
+            routes,
+            keyring,
+            setup.authority.as_ref().map(Authority::host_secret),
+            config,
+        )
+        .into();
+        Ok(Self { gate, ended, _engine: running, _chores: chores })
+    }
+}
