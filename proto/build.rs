@@ -5,7 +5,7 @@ use std::error::Error;
 const FILES: [&str; 5] = ["job", "client", "access", "agent", "supervisor"];
 
 const REPORTS: &str = "Resources Gpu TaskCounts Job StageStatus Attempt JobDetail Node JobEnd \
-    Explanation PolicySetting PolicyInfo PolicyFault HeldJob PolicyStatus Swap SubmitResponse \
+    Explanation PolicySetting PolicyInfo PolicyFault HeldJob CallTimes PolicyStatus Swap SubmitResponse \
     Queue QueueChanges QueueFile Identity Token NewToken AuditEntry";
 const STATES: &str = "Job.state StageStatus.state JobEnd.state Explanation.state";
 const TIMES: &str = "Job.submitted Job.started Job.ended Job.deadline Attempt.started \

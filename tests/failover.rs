@@ -233,6 +233,11 @@ fn a_store_that_cannot_be_used_is_explained_without_its_password() {
             "{message}"
         );
     }
+    database.query("CREATE DATABASE latin ENCODING LATIN1 TEMPLATE template0");
+    site.fails(
+        &format!("host --store {}", database.url().replace("/postgres?", "/latin?")),
+        "LATIN1",
+    );
     site.start("host", host(&site, "home", &database));
     site.ok("jobs");
     site.kill("host");
@@ -266,4 +271,15 @@ fn a_database_is_trusted_over_tls_only_with_a_certificate_that_checks_out() {
     site.ok("jobs");
     let sql = "SELECT bool_and(ssl) FROM pg_stat_ssl JOIN pg_stat_activity USING (pid) WHERE application_name LIKE 'heddle%'";
     assert_eq!(database.query(sql), "t");
+}
+
+#[test]
+fn a_leader_that_is_stopped_gives_its_lease_up_and_so_does_one_that_no_node_reaches() {
+    let Some((mut site, database)) = pair() else { return };
+    site.run("", "sleep 1.5");
+    site.kill("n");
+    until(|| site.read("second.log").contains("this host is leading"));
+    site.kill("first");
+    signal(site.pid("second"), Signal::TERM);
+    until(|| database.query("SELECT holder IS NULL FROM heddle.lease") == "t");
 }

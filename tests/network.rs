@@ -99,6 +99,14 @@ fn tokens_that_are_expired_revoked_cut_misused_or_from_elsewhere_are_refused() {
     fails(site.bearing(&ada[..ada.len() - 9], "jobs"), "not a whole token");
     fails(site.bearing(&invitation, "jobs"), "a join token does not allow that");
     fails(site.on("n", &format!("agent --join {ada}")), "that is a user's token");
+    assert!(
+        site.path("n/agents").read_dir().unwrap().all(|agent| !agent
+            .unwrap()
+            .path()
+            .join("identity")
+            .exists())
+    );
+    fails(site.bearing(&ada[3..], "jobs"), "not a whole token");
     fails(site.on("r", &format!("relay --join {invitation}")), "different tokens");
     let (other, _) = listening("");
     let mut astray = site.bearing(&other.token("--user ada"), "jobs");
@@ -246,4 +254,30 @@ fn a_user_past_a_limit_is_refused_while_others_are_served() {
         assert!(too_many.unwrap_err().message().contains("jobs named"));
     });
     until(|| site.bearing(&ada, "jobs").output().unwrap().status.success());
+}
+
+#[test]
+fn large_or_repeated_jobs_make_no_large_answer_and_unread_streams_are_counted() {
+    let (site, _) = listening("");
+    let labels = String::from_iter((0..60).map(|n| format!("--label k{n}={} ", "x".repeat(1_000))));
+    let ids = Vec::from_iter((0..20).map(|_| site.submit(&labels, "true")));
+    block_on(async {
+        let (client, mut held) = (Client::connect(&*site.path("home")).await.unwrap(), Vec::new());
+        for ids in [ids.repeat(1_000), Vec::new()] {
+            let (request, mut listed) =
+                (heddle_proto::ListRequest { ids, ..Default::default() }, 0);
+            let mut pages = client.jobs().list(request).await.unwrap().into_inner();
+            while let Some(page) = pages.message().await.unwrap() {
+                assert!(page.encoded_len() < 400_000);
+                listed += page.jobs.len();
+            }
+            assert_eq!(listed, 20);
+        }
+        let follow = heddle_proto::LogsRequest { id: 1, follow: true, ..Default::default() };
+        while let Ok(stream) = client.jobs().logs(follow.clone()).await {
+            held.push(stream);
+        }
+        assert!((510..=512).contains(&held.len()));
+        site.ok("cancel 1");
+    });
 }

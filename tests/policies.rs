@@ -181,5 +181,5 @@ fn policy_build_makes_a_component_that_schedules() {
     assert!(output.status.success(), "{}", text(&output.stderr));
     site.ok(&format!("policy set '{}'", text(&output.stdout).trim()));
     site.ok("run -- true");
-    site.fails("policy build home", "no Cargo.toml");
+    site.fails("policy build home", "no Cargo.toml, policy.py");
 }

@@ -221,6 +221,7 @@ impl Site {
             .env("HEDDLE_HOME", self.path("home"))
             .env_remove("HEDDLE_HOST")
             .env_remove("HEDDLE_TOKEN");
+        command.env("XDG_CACHE_HOME", concat!(env!("CARGO_TARGET_TMPDIR"), "/cache"));
         // The machine's own GPUs and container engine are left alone.
         command.env("CUDA_VISIBLE_DEVICES", "").env("DOCKER_HOST", "none");
         command

@@ -241,12 +241,14 @@ fn a_login_nodes_users_need_no_token_and_nothing_set() {
     let tokens = lab.site.json("token list");
     lab.site.ok(&format!("token revoke {}", tokens[1]["id"]));
     lab.site.exits("relay", "revoked");
+    fails(lab.wrap("bob", lab.site.on("login", &relay)), "the name login is taken");
 }
 
 #[test]
 fn a_host_that_is_not_root_is_closed_to_others_unless_it_is_shared() {
     let Some(own) = Lab::new("ada", "") else { return };
     fails(own.by("bob", "jobs"), "Permission denied");
+    fails(own.by("ada", "agent --any-user"), "act as the host's own");
     assert_eq!(own.json("ada", "whoami")["admin"], true);
     let shared = Lab::new("ada", "--shared").unwrap();
     assert_eq!(shared.json("bob", "whoami")["admin"], false);

@@ -66,6 +66,10 @@ impl Member {
         Ok(Some(Self { path, request, identity, invitation }))
     }
 
+    pub fn route(&self) -> Route {
+        Route::Remote(self.identity.clone())
+    }
+
     fn save(&self) -> Result<(), Status> {
         let write = || {
             let draft = self.path.with_extension("new");
@@ -83,7 +87,7 @@ impl Member {
     /// Connects to the leader, and joins first if need be.
     pub async fn connect(&mut self) -> Result<(Link, HostWatch), Status> {
         loop {
-            let link = Route::Remote(self.identity.clone()).dial().await?;
+            let link = self.route().dial().await?;
             let mut lists = match (
                 MembersClient::new(link.clone()).watch_hosts(Empty {}).await,
                 &self.invitation,
@@ -114,14 +118,20 @@ impl Member {
 
     async fn join(&mut self, invitation: Secret) -> Result<(), Status> {
         self.identity.secret = Secret::random();
+        let is_first = !self.path.exists();
         // Saved first, so that a crash cannot leave the name with a secret that nobody has.
         self.save()?;
         let link =
             Route::Remote(Ticket { secret: invitation, ..self.identity.clone() }).dial().await?;
-        let secret_sha256 = self.identity.secret.sha256().to_vec().into();
-        MembersClient::new(link)
-            .join(JoinRequest { secret_sha256, ..self.request.clone() })
-            .await?;
+        let request = JoinRequest {
+            secret_sha256: self.identity.secret.sha256().to_vec().into(),
+            ..self.request.clone()
+        };
+        let joined = MembersClient::new(link).join(request).await;
+        if is_first && joined.as_ref().is_err_and(is_final) {
+            let _ = fs::remove_file(&self.path);
+        }
+        joined?;
         self.invitation = None;
         Ok(())
     }

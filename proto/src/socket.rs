@@ -17,8 +17,8 @@ use tokio::net::UnixStream;
 
 pub const HOST_SOCKET: &str = "host.sock";
 
-/// A stream that nobody reads holds at most its own window. The connection's is so much larger
-/// that stalled logs cannot use it up and block the streams beside them.
+/// A stream that nobody reads holds at most its own window. The connection's is larger than all the
+/// streams that one user may have.
 pub const STREAM_WINDOW: u32 = 1 << 20;
 pub const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
 /// The default of 16 KiB costs a system call for each that much of a log.

@@ -117,7 +117,9 @@ impl Dialler {
         match stream.get_ref().1.alpn_protocol() {
             Some(LEADING) => Ok(stream),
             Some(WITHOUT_STORE) => Err(io::Error::other("it cannot use its database")),
-            _ => Err(io::Error::other("it is a standby")),
+            _ => Err(io::Error::other(
+                "it is a standby; if the leader is not listed here, name it in HEDDLE_HOST",
+            )),
         }
     }
 }

@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 
 use crate::Whereabouts;
 
-pub const PREFIX: &str = "heddle1";
+const PREFIX: &str = "heddle1";
 
 pub type Hash = [u8; 32];
 
@@ -70,8 +70,10 @@ impl FromStr for Ticket {
     type Err = NotAToken;
 
     fn from_str(text: &str) -> Result<Self, NotAToken> {
-        // Mail and terminals break long words.
-        let text: String = text.trim_start_matches('\u{feff}').split_whitespace().collect();
+        // Mail and terminals break long words, and quote them.
+        let text: String = text.split(|c: char| c.is_whitespace() || c == '>').collect();
+        let text =
+            text[text.find(PREFIX).ok_or(NotAToken)?..].trim_end_matches(['"', '\'', '`', '.']);
         let bytes = text.splitn(3, '.').nth(2).and_then(|part| BASE64.decode(part).ok());
         let cluster = bytes.and_then(|bytes| Whereabouts::decode(&bytes[..]).ok());
         let cluster = cluster.filter(|cluster| !cluster.authority.is_empty()).ok_or(NotAToken)?;
@@ -87,7 +89,7 @@ mod tests {
     fn a_token_survives_being_wrapped_but_not_being_cut() {
         let cluster = Whereabouts { hosts: vec!["a:1".into()], authority: vec![7; 300].into() };
         let text = Ticket { secret: Secret([1; 32]), cluster }.to_string();
-        let wrapped = format!("\u{feff} {}\r\n  {}\n", &text[..80], &text[80..]);
+        let wrapped = format!("\u{feff} \"{}\r\n>  {}\".\n", &text[..80], &text[80..]);
         assert_eq!(wrapped.parse::<Ticket>().unwrap().to_string(), text);
         assert!((0..text.len()).all(|end| text[..end].parse::<Ticket>().is_err()));
     }

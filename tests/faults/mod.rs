@@ -8,7 +8,7 @@ use std::{
     io::Write,
     process::Command,
     sync::{
-        Mutex,
+        Arc, Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::{Duration, Instant},
@@ -35,7 +35,7 @@ const NOTICED_WITHIN: Duration = Duration::from_secs(20);
 
 const TASK: &str = r#"me="$1 $HEDDLE_TASK_INDEX $HEDDLE_JOB_ID $HEDDLE_ATTEMPT $HEDDLE_NODE $2"
 trap 'echo stopped $me >> marks; exit 1' TERM
-echo start $me >> marks; sleep $3; echo done $me >> marks"#;
+echo start $me >> marks; sleep ${3:-$((HEDDLE_ATTEMPT == 1 ? 50 : 0))}; echo done $me >> marks"#;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Fault {
@@ -49,6 +49,8 @@ enum Fault {
     PauseAgent,
     UnplugNode,
     KillNode,
+    /// Its agent stays away until the host has given it up, and its tasks run on.
+    AbandonNode,
     KillDatabase,
     PauseDatabase,
     UnplugDatabase,
@@ -56,7 +58,8 @@ enum Fault {
 }
 use Fault::*;
 
-const FAULTS: [Fault; 14] = [
+const FAULTS: [Fault; 15] = [
+    AbandonNode,
     KillLeader,
     PauseLeader,
     UnplugLeader,
@@ -79,7 +82,8 @@ struct Cluster {
     net: Net,
     invitation: String,
     token: String,
-    /// When each node really died.
+    orders: Arc<Mutex<Vec<Order>>>,
+    /// When each node really died, or was abandoned.
     deaths: Vec<(&'static str, Timestamp)>,
 }
 
@@ -96,9 +100,10 @@ impl Cluster {
             net,
             invitation: String::new(),
             token: String::new(),
+            orders: Arc::default(),
             deaths: Vec::new(),
         };
-        new.site.write("config.toml", "node-silent-after = '6s'");
+        new.site.write("config.toml", "node-silent-after = '6s'\nnode-lost-after = '12s'");
         new.site.write("task.sh", TASK);
         HOSTS.iter().for_each(|host| new.start(host));
         until(|| {
@@ -154,7 +159,9 @@ impl Cluster {
             | CutLeaderFromDatabase
             | CutLeaderFromNodes => leader,
             KillStandby => HOSTS.into_iter().find(|host| *host != leader).unwrap(),
-            KillAgent | PauseAgent | UnplugNode | KillNode => NODES.choose(random).unwrap(),
+            KillAgent | PauseAgent | UnplugNode | KillNode | AbandonNode => {
+                NODES.choose(random).unwrap()
+            }
             KillDatabase | PauseDatabase | UnplugDatabase => "db",
             SwapPolicy => "desk",
         }
@@ -170,6 +177,7 @@ impl Cluster {
             KillDatabase => self.database.kill(),
             PauseDatabase => self.database.signal(Signal::STOP),
             KillNode => self.kill_node(machine),
+            AbandonNode => self.abandon(machine),
             SwapPolicy => {
                 let policy =
                     ["fifo", "fair", "capacity", "backfill", "deadline", "fifo --with late"]
@@ -180,6 +188,25 @@ impl Cluster {
                 std::thread::spawn(move || swap.output());
             }
         }
+    }
+
+    /// It leaves a long task there, which must be ended before its CPUs are used again.
+    fn abandon(&mut self, node: &'static str) {
+        let mut orders = self.orders.lock().unwrap();
+        let (number, flags) =
+            (orders.len(), format!("--cpus 3 --priority 5 --retries 20 --constraint node={node}"));
+        let id =
+            ok(self.client(&format!("submit --name {number} {flags} -- sh task.sh {number} 3")));
+        orders.push(Order { tasks: 1, may_repeat: true, id: id.trim().parse().ok() });
+        drop(orders);
+        until(|| self.site.read("marks").contains(&format!("start {number} 0 ")));
+        self.deaths.push((node, Timestamp::now()));
+        self.site.kill(node);
+        until(|| {
+            ok(self.client("nodes"))
+                .lines()
+                .any(|line| line.starts_with(node) && line.contains("lost"))
+        });
     }
 
     /// As a loss of power would: with no last word, and with its records in doubt.
@@ -203,7 +230,7 @@ impl Cluster {
     fn heal(&mut self, fault: Fault, machine: &str) {
         self.net.mend(machine);
         match fault {
-            KillLeader | KillStandby | KillAgent | KillNode => self.start(machine),
+            KillLeader | KillStandby | KillAgent | KillNode | AbandonNode => self.start(machine),
             PauseLeader | PauseAgent => signal(self.site.pid(machine), Signal::CONT),
             KillDatabase => self.database.start(),
             PauseDatabase => self.database.signal(Signal::CONT),
@@ -220,7 +247,11 @@ impl Cluster {
         for _ in 0..random.random_range(1..=2) {
             let Some(&fault) = deck.last() else { break };
             let machine = self.victim(fault, leader, random);
-            if faults.iter().all(|(_, other)| *other != machine) {
+            // Giving a node up needs a host that works.
+            if faults
+                .iter()
+                .all(|&(first, other)| other != machine && ![first, fault].contains(&AbandonNode))
+            {
                 faults.extend(deck.pop().zip(Some(machine)));
             }
         }
@@ -326,9 +357,9 @@ fn no_job_is_lost_no_task_repeated_and_no_node_overbooked() {
         (StdRng::seed_from_u64(seed), Vec::from_iter(FAULTS.into_iter().cycle().take(count)));
     deck.shuffle(&mut random);
     let (orders, is_over, client, mut fail_overs) =
-        (Mutex::default(), AtomicBool::new(false), cluster.client(""), Vec::new());
+        (cluster.orders.clone(), AtomicBool::new(false), cluster.client(""), Vec::new());
     std::thread::scope(|scope| {
-        let (_stop, shared) = (Stop(&is_over), (&client, &orders, &is_over));
+        let (_stop, shared) = (Stop(&is_over), (&client, &*orders, &is_over));
         (1..=2).for_each(|n| {
             _ = scope.spawn(move || load(shared.0, shared.1, seed * 10 + n, shared.2))
         });
@@ -339,7 +370,7 @@ fn no_job_is_lost_no_task_repeated_and_no_node_overbooked() {
     });
     until(|| ok(cluster.client("jobs --json")).trim() == "[]");
 
-    let (orders, jobs) = (orders.into_inner().unwrap(), ok(cluster.client("jobs --all --json")));
+    let (orders, jobs) = (orders.lock().unwrap(), ok(cluster.client("jobs --all --json")));
     let jobs: Vec<serde_json::Value> = serde_json::from_str(&jobs).unwrap();
     let names = std::collections::BTreeMap::from_iter(
         jobs.iter().map(|job| (job["id"].as_u64(), job["name"].as_str().unwrap())),

@@ -5,6 +5,7 @@ use std::{
     ffi::OsStr,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
+    sync::Arc,
     time::Duration,
 };
 
@@ -15,7 +16,7 @@ use heddle_proto::{
     route::{self, Route},
 };
 use tokio::{
-    sync::mpsc,
+    sync::{OnceCell, mpsc},
     time::{Interval, MissedTickBehavior},
 };
 use tokio_stream::wrappers::{ReceiverStream, UnboundedReceiverStream};
@@ -32,6 +33,9 @@ use crate::{
 
 const RETRY: (Duration, Duration) = (Duration::from_millis(10), Duration::from_millis(500));
 const SWEEP_EVERY: Duration = Duration::from_secs(3_600);
+
+/// It is dialled when it is first needed.
+type Outputs = Arc<(Route, OnceCell<route::Link>)>;
 
 fn every(period: Duration) -> Interval {
     let mut interval = tokio::time::interval(period);
@@ -104,6 +108,9 @@ impl Link {
             Some(member) => member.connect().await.map(|(link, hosts)| (link, Some(hosts)))?,
             None => (Route::from(&*self.home).dial().await?, None),
         };
+        // Output has a connection of its own, so that unread logs cannot fill this one's window.
+        let route = self.member.as_ref().map_or_else(|| Route::from(&*self.home), Member::route);
+        let outputs = Arc::new((route, OnceCell::new()));
         let mut client = AgentsClient::new(link).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let (running, ended) = self.slots.inventory();
         let hello = Hello {
@@ -143,17 +150,13 @@ impl Link {
                 }
                 message = from_host.message() => {
                     let message = message?.ok_or_else(|| Status::unavailable("the host hung up"))?;
-                    self.obey(message, &client).await?;
+                    self.obey(message, &outputs).await?;
                 }
             }
         }
     }
 
-    async fn obey(
-        &mut self,
-        message: HostMessage,
-        host: &AgentsClient<route::Link>,
-    ) -> Result<(), Status> {
+    async fn obey(&mut self, message: HostMessage, host: &Outputs) -> Result<(), Status> {
         if message.epoch < self.epoch {
             return Err(Status::unavailable("a newer host has replaced this one"));
         }
@@ -175,7 +178,7 @@ impl Link {
         tokio::task::spawn_blocking(move || output::delete_old(&logs, keep, &running));
     }
 
-    fn send_output(&self, read: ReadOutput, mut host: AgentsClient<route::Link>) {
+    fn send_output(&self, read: ReadOutput, host: Outputs) {
         let (kept, users) = (log_path(&self.folder.root, read.attempt), self.node.users.clone());
         let running = self.slots.watch(read.attempt);
         let (parts, received) = mpsc::channel(2);
@@ -198,7 +201,8 @@ impl Link {
             let _ = parts.send(OutputPart { error, is_last: true, ..OutputPart::default() }).await;
         };
         tokio::spawn(async move {
-            let producer = tokio::spawn(produce);
+            let Ok(link) = host.1.get_or_try_init(|| host.0.dial()).await else { return };
+            let (mut host, producer) = (AgentsClient::new(link.clone()), tokio::spawn(produce));
             // The host ends the call early when its reader goes away.
             let _ = host.send_output(ReceiverStream::new(received)).await;
             producer.abort();

@@ -30,6 +30,10 @@ impl Users {
                 ));
             }
             0 => Self::Each { allows_root: options.allow_root || !has_joined },
+            _ if options.any_user && !has_joined => {
+                let cause = "--any-user would let every user act as the host's own; run the agent as another user, with --join";
+                return Err(io::Error::other(cause));
+            }
             _ if options.any_user => Self::AllAsOwn,
             uid => Self::Own(account::of(uid).await?.name.clone()),
         })

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Result, anyhow};
 use heddle_proto::policy_source::Policy;
-use heddle_sandbox::{Chain, Program, Sandbox, Setting, Settings, Source};
+use heddle_sandbox::{Chain, LoadError, Program, Sandbox, Setting, Settings, Source};
 use heddle_sim::{Filled, Outcomes, RunError, Summary, Totals, Workload};
 
 use crate::{
@@ -35,6 +35,17 @@ impl Contender {
     /// `shared` settings go to the policy if it has them.
     pub(crate) fn new(sandbox: &Sandbox, name: &str, shared: &Settings) -> Result<Self> {
         let (parts, own) = split_policy(name);
+        let own = own.split_terminator(',').map(input::pair).collect::<Result<_>>()?;
+        Self::from_parts(sandbox, name, parts, shared, own)
+    }
+
+    pub(crate) fn from_parts<'a>(
+        sandbox: &Sandbox,
+        name: &str,
+        parts: impl IntoIterator<Item = &'a str>,
+        shared: &Settings,
+        own: Settings,
+    ) -> Result<Self> {
         let compile = |part| match policy::named(part)? {
             Policy::BuiltIn(name) => Ok(sandbox.compile(Source::BuiltIn(&name))?),
             Policy::Component(bytes) => Ok(sandbox.compile(Source::Component(&bytes))?),
@@ -50,13 +61,13 @@ impl Contender {
                 settings.extend(given.map(|value| (full, value.clone())));
             }
         }
-        settings.extend(own.split_terminator(',').map(input::pair).collect::<Result<Vec<_>>>()?);
+        settings.extend(own);
         let contender = Self { name: name.into(), programs, settings };
         Ok(Self { settings: contender.start()?.settings(), ..contender })
     }
 
-    fn start(&self) -> Result<Chain> {
-        Ok(Chain::start(&self.programs[0], &self.programs[1..], &self.settings)?)
+    pub(crate) fn start(&self) -> Result<Chain, LoadError> {
+        Chain::start(&self.programs[0], &self.programs[1..], &self.settings)
     }
 
     fn failure(&self, error: RunError) -> anyhow::Error {

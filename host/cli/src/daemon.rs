@@ -10,8 +10,9 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
+use heddle_client::SITE_FILE;
 use heddle_core::QueueTree;
-use heddle_proto::{account, tls, token::Ticket};
+use heddle_proto::{account, route::Route, tls, token::Ticket};
 use heddle_server::{Config, Host, Options};
 use tokio::{
     process::{Child, Command},
@@ -172,6 +173,14 @@ impl HostOptions {
             home.display(),
             network.as_deref().unwrap_or_default()
         );
+        if let Ok(Route::Local(site)) = heddle_client::route()
+            && site != home
+        {
+            tracing::warn!(
+                "commands go to the host in {SITE_FILE}; for this one, set HEDDLE_HOME={}",
+                home.display()
+            );
+        }
         // A log is no place for a secret.
         match (network, io::stdout().is_terminal()) {
             (Some(_), true) => _ = tokio::spawn(invite(home.into())),
@@ -202,8 +211,9 @@ struct Invitation {
 
 impl Invitation {
     fn ticket(self) -> Result<Option<Ticket>> {
-        let read =
-            |text: String| Ok(heddle_client::with_given_hosts(text.parse().context("--join")?)?);
+        let read = |text: String| {
+            Ok(heddle_client::with_given_hosts(text.parse().context("--join or HEDDLE_JOIN")?)?)
+        };
         self.join.map(read).transpose()
     }
 }

@@ -2,6 +2,7 @@
 
 mod access;
 mod build;
+mod check;
 mod contest;
 mod daemon;
 mod demo;
@@ -80,7 +81,7 @@ enum Command {
     Node(nodes::NodeCommand),
     /// List the queues with their guarantees, shares, use and demand, or change them
     Queues(queues::QueuesCommand),
-    /// See, swap and build scheduling policies
+    /// See, swap, write and check scheduling policies
     #[command(subcommand)]
     Policy(policy::PolicyCommand),
     /// Compare policies on a workload, in virtual time

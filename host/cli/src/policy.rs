@@ -3,16 +3,25 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use clap::{Args, Subcommand};
+use clap::{
+    Args, Subcommand,
+    builder::{PossibleValuesParser, TypedValueParser},
+};
+use etcetera::{BaseStrategy, base_strategy::Xdg};
 use heddle_client::{Error, patiently};
 use heddle_core::units;
 use heddle_proto::{
     Empty, PolicyFault, PolicyInfo, PolicySource, PolicyStatus, SetPolicyRequest, Swap,
     policy_source::Policy,
 };
+use heddle_sandbox::{Limits, Sandbox};
+use heddle_templates::Language;
+use strum::VariantArray;
 
 use crate::{
-    build, connect, input,
+    build,
+    check::CheckCommand,
+    connect, input,
     terminal::{self, joined, pairs, plain, print, time},
 };
 
@@ -33,7 +42,16 @@ pub(crate) enum PolicyCommand {
     },
     /// Go back to the policy before this one
     Rollback,
-    /// Build the Rust policy in a folder, and print the component's path
+    /// Start a policy of your own, in a folder that names it
+    New {
+        dir: PathBuf,
+        #[arg(long, default_value = "rust", ignore_case = true)]
+        #[arg(value_parser = PossibleValuesParser::new(Language::VARIANTS.iter().map(<&str>::from)).try_map(|name| name.parse::<Language>()))]
+        lang: Language,
+    },
+    /// Try a policy against the rules that any should keep, in the simulator
+    Check(CheckCommand),
+    /// Build the policy in a folder, and print the component's path
     Build {
         #[arg(default_value = ".")]
         dir: PathBuf,
@@ -44,14 +62,26 @@ pub(crate) enum PolicyCommand {
 pub(crate) struct Extras {
     /// Run an add-on after the policy, such as late
     #[arg(long, value_name = "ADD-ON", requires = "policy")]
-    with: Vec<String>,
+    pub(crate) with: Vec<String>,
     /// Change one of the policy's settings, or an add-on's as in late.cap=5
     #[arg(long = "set", value_name = "K=V", value_parser = input::pair, requires = "policy")]
-    settings: Vec<(String, String)>,
+    pub(crate) settings: Vec<(String, String)>,
+}
+
+/// For this process's own use. The cache is the user's, since `HEDDLE_HOME` may be somebody else's.
+pub(crate) fn sandbox(limits: Limits) -> Result<Sandbox> {
+    let sandbox = Sandbox::new(limits)?;
+    Ok(Xdg::new()
+        .map_or(sandbox.clone(), |xdg| sandbox.caching_in(xdg.cache_dir().join("heddle/compiled"))))
 }
 
 /// A plain word is a built-in's name. Anything with a dot or a slash is a file.
 pub(crate) fn named(policy: &str) -> Result<Policy> {
+    let is_folder = Path::new(policy).is_dir() && heddle_builtin::named(policy).is_none();
+    anyhow::ensure!(
+        !is_folder,
+        "{policy} is a folder; `heddle policy build {policy}` prints the file to give"
+    );
     if !policy.contains(['.', '/']) {
         return Ok(Policy::BuiltIn(policy.into()));
     }
@@ -91,8 +121,23 @@ impl PolicyCommand {
                 let answer = host().await?.rollback(Empty {}).await.map_err(Error::from)?;
                 terminal::report(json, answer.get_ref(), print_swap)
             }
+            Self::New { dir, lang } => {
+                build::write_starter(&dir, lang)?;
+                let source = dir.join(lang.source());
+                terminal::report(
+                    json,
+                    &serde_json::json!({ "path": dir, "source": source }),
+                    |_| {
+                        let (source, dir) = (source.display(), dir.display());
+                        print(plain(&format!(
+                            "edit {source}, and then run `heddle policy build {dir}`; README.md there says more"
+                        )))
+                    },
+                )
+            }
+            Self::Check(command) => command.run(json),
             Self::Build { dir } => {
-                let path = build::rust_policy(&dir)?;
+                let path = build::build(&dir)?;
                 terminal::report(json, &serde_json::json!({ "path": path }), |_| {
                     print(path.display())
                 })
@@ -110,13 +155,19 @@ fn title(name: &String, with: &[String]) -> String {
 }
 
 fn print_swap(swap: &Swap) -> Result<()> {
-    let details =
-        joined([short(&swap.sha256), &pairs(&swap.settings)].into_iter().filter(|d| !d.is_empty()));
-    print(plain(&format!(
-        "{} ({details}) has replaced {}",
-        title(&swap.name, &swap.with),
-        swap.replaced
-    )))
+    let describe = |title: &str, sha256, settings| {
+        format!(
+            "{title} ({})",
+            joined([short(sha256), &pairs(settings)].into_iter().filter(|part| !part.is_empty()))
+        )
+    };
+    let new = describe(&title(&swap.name, &swap.with), &swap.sha256, &swap.settings);
+    let old = describe(&swap.replaced, &swap.replaced_sha256, &swap.replaced_settings);
+    print(plain(&if new == old {
+        format!("{new} was running already, and has been started afresh")
+    } else {
+        format!("{new} has replaced {old}")
+    }))
 }
 
 fn print_list(policies: &[PolicyInfo]) -> Result<()> {
@@ -134,15 +185,14 @@ fn print_list(policies: &[PolicyInfo]) -> Result<()> {
 }
 
 fn print_status(status: &PolicyStatus) -> Result<()> {
-    let PolicyStatus { rounds, mean_round_us, longest_round_us, dropped_lines, .. } = status;
+    let PolicyStatus { dropped_lines, .. } = status;
     terminal::fields([
         ("policy", format!("{} ({})", title(&status.name, &status.with), status.state)),
         ("sha256", status.sha256.clone()),
-        ("settings", pairs(&status.settings)),
         ("since", time(status.since)),
         ("previous", status.previous.clone().unwrap_or_default()),
-        ("rounds", format!("{rounds}; mean {mean_round_us} µs, longest {longest_round_us} µs")),
         ("memory", units::size(status.memory_bytes.div_ceil(1 << 20))),
+        ("refused actions", pairs(&status.refused_actions)),
         ("illegal actions", pairs(&status.illegal_actions)),
         (
             "dropped output",
@@ -150,6 +200,26 @@ fn print_status(status: &PolicyStatus) -> Result<()> {
         ),
         ("faults", status.faults.len().to_string()),
     ])?;
+    if !status.settings.is_empty() {
+        let row = |(name, value): (&String, &String)| {
+            [name.clone(), value.clone(), status.help.get(name).cloned().unwrap_or_default()]
+        };
+        print("").and_then(|()| {
+            terminal::headed(["setting", "value", "meaning"], status.settings.iter().map(row))
+        })?;
+    }
+    if !status.calls.is_empty() {
+        let rows = status.calls.iter().map(|(name, times)| {
+            [
+                name.clone(),
+                times.calls.to_string(),
+                format!("{:.1} µs", times.mean_us),
+                format!("{} µs", times.longest_us),
+            ]
+        });
+        print("")
+            .and_then(|()| terminal::headed(["function", "calls", "mean", "longest"], rows))?;
+    }
     if !status.held_on_idle_cluster.is_empty() {
         print("\nWarning: the cluster is idle, and the policy is holding work that fits.")?;
     }
@@ -169,11 +239,5 @@ fn print_fault(fault: &PolicyFault) -> Result<()> {
 }
 
 pub(crate) fn fault_details(output: &[String], backtrace: &[String]) -> Vec<String> {
-    let sections = [("last output", output), ("backtrace", backtrace)].into_iter();
-    let sections = sections.filter(|(_, texts)| !texts.is_empty()).flat_map(|(title, texts)| {
-        let lines =
-            texts.iter().flat_map(|text| text.lines()).map(|line| format!("    {}", plain(line)));
-        [format!("  {title}:")].into_iter().chain(lines)
-    });
-    sections.collect()
+    heddle_sandbox::details(output, backtrace).iter().map(|line| plain(line)).collect()
 }

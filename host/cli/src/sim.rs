@@ -9,13 +9,13 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
 use heddle_core::{Resources, units};
-use heddle_sandbox::{Sandbox, Settings};
+use heddle_sandbox::Settings;
 use heddle_sim::{Machines, Summary, TABLE_HEADER, read};
 
 use crate::{
     connect,
     contest::{Contender, Packing, fill_all, run_all, split_policy},
-    daemon, history, input, queues,
+    daemon, history, input, policy, queues,
     terminal::{self, plain, tell},
 };
 
@@ -191,7 +191,7 @@ impl SimCommand {
 
     fn start_policies(&self) -> Result<Vec<Contender>> {
         let config = daemon::read_config(&heddle_client::home()?, self.config.clone())?;
-        let sandbox = Sandbox::new(config.policy)?;
+        let sandbox = policy::sandbox(config.policy)?;
         let mut names = self.policies.clone();
         if names.is_empty() {
             names.extend(heddle_builtin::POLICIES.iter().map(|(name, _)| name.to_string()));

@@ -3,21 +3,17 @@
 use std::{env, fs, io, path::PathBuf};
 
 use etcetera::{BaseStrategy, base_strategy::Xdg};
-use heddle_proto::{
-    route::Route,
-    tls,
-    token::{self, Ticket},
-};
+use heddle_proto::{route::Route, tls, token::Ticket};
 
 use crate::Error;
 
-const SITE_FILE: &str = "/etc/heddle/client.toml";
+pub const SITE_FILE: &str = "/etc/heddle/client.toml";
 
 #[derive(serde::Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Site {
     /// The `HEDDLE_HOME` of this machine's host or relay.
-    home: PathBuf,
+    home: Option<PathBuf>,
 }
 
 fn variable(name: &str) -> Option<std::ffi::OsString> {
@@ -39,7 +35,7 @@ fn site_home() -> Result<Option<PathBuf>, Error> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         Err(error) => Err(wrong(&error)),
         Ok(text) => match toml::from_str(&text).map_err(|error| wrong(&error))? {
-            Site { home } if home.is_absolute() => Ok(Some(home)),
+            Site { home } if home.as_ref().is_none_or(|home| home.is_absolute()) => Ok(home),
             _ => Err(wrong(&"home must be an absolute path")),
         },
     }
@@ -57,11 +53,12 @@ pub fn with_given_hosts(mut ticket: Ticket) -> Result<Ticket, Error> {
 
 /// The first that is set of `HEDDLE_TOKEN`, `HEDDLE_HOME` and the site's file, or else the user's own folder.
 pub fn route() -> Result<Route, Error> {
-    // What is not even meant as a token stands in nobody's way to a host that they have named.
     let is_local = variable("HEDDLE_HOME").is_some() && variable("HEDDLE_HOST").is_none();
-    let counts =
-        |token: &std::ffi::OsString| !is_local || token.to_string_lossy().contains(token::PREFIX);
-    if let Some(token) = variable("HEDDLE_TOKEN").filter(counts) {
+    let mut token = variable("HEDDLE_TOKEN");
+    if token.take_if(|token| is_local && !token.to_string_lossy().contains('.')).is_some() {
+        tracing::warn!("HEDDLE_TOKEN holds no token, so this is for the host in HEDDLE_HOME");
+    }
+    if let Some(token) = token {
         let ticket = token
             .to_string_lossy()
             .parse()

@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-pub use find::{home, route, with_given_hosts};
+pub use find::{SITE_FILE, home, route, with_given_hosts};
 pub use heddle_proto as proto;
 use heddle_proto::{
     Empty, Job, JobEnd, JobIds, JobSpec, ListRequest, LogChunk, LogsRequest, MAX_MESSAGE_BYTES,
@@ -123,8 +123,15 @@ impl Client {
                 Err(status) if status.code() != Code::Unavailable => return Err(status.into()),
                 Err(status) if began.elapsed() > START_PATIENCE => {
                     let advice = match route {
-                        Route::Local(_) => "; start one with `heddle up`, or set HEDDLE_HOME",
-                        Route::Remote(_) => "",
+                        Route::Local(folder) if home().is_ok_and(|own| own != folder) => {
+                            format!(
+                                "; that is the site's, from {SITE_FILE}. For a host of your own, set HEDDLE_HOME"
+                            )
+                        }
+                        Route::Local(_) => {
+                            "; start one with `heddle up`, or set HEDDLE_HOME".into()
+                        }
+                        Route::Remote(_) => String::new(),
                     };
                     return Err(Error::NoHost(format!("{}{advice}", status.message())));
                 }

@@ -4,7 +4,7 @@ use heddle_core as core;
 
 wasmtime::component::bindgen!({ path: "wit", world: "policy" });
 
-pub(crate) use heddle::scheduler::{cluster, log, types, units};
+pub(crate) use heddle::scheduler::{cluster, lines, log, types, units};
 
 pub(crate) const PACKAGE: &str = "heddle:scheduler/";
 pub(crate) const VERSION: &str = "0.1.0";

@@ -46,15 +46,40 @@ impl Chain {
         [&self.main].into_iter().chain(&self.add_ons)
     }
 
+    pub fn seed(&mut self, seed: u64) {
+        self.main.seed(seed);
+        self.add_ons.iter_mut().for_each(|add_on| add_on.seed(seed));
+    }
+
+    /// The same policies, started afresh and taught the cluster as a swap would.
+    pub fn successor(&self, cluster: &mut Cluster) -> Result<Self, Fault> {
+        let mut teach = |old: &Instance| {
+            let mut new = old.successor()?;
+            new.learn(cluster).map(|()| new)
+        };
+        let add_ons = self.add_ons.iter().map(&mut teach).collect::<Result<_, _>>()?;
+        Ok(Self { add_ons, ..teach(&self.main)?.into() })
+    }
+
     /// Every setting, in the form that [`Self::start`] takes.
     pub fn settings(&self) -> Settings {
-        let own = |add_on: &Instance| {
-            let name = &add_on.manifest().name;
-            Vec::from_iter(
-                add_on.settings().iter().map(|(k, v)| (format!("{name}.{k}"), v.clone())),
-            )
-        };
-        self.main.settings().clone().into_iter().chain(self.add_ons.iter().flat_map(own)).collect()
+        self.by_setting(|policy| policy.settings().clone())
+    }
+
+    /// What each of those means.
+    pub fn help(&self) -> Settings {
+        self.by_setting(|policy| {
+            policy.manifest().settings.iter().map(|s| (s.name.clone(), s.help.clone())).collect()
+        })
+    }
+
+    fn by_setting(&self, texts: impl Fn(&Instance) -> Settings) -> Settings {
+        let prefixed = self.add_ons.iter().flat_map(|add_on| {
+            texts(add_on)
+                .into_iter()
+                .map(|(key, text)| (format!("{}.{key}", add_on.manifest().name), text))
+        });
+        texts(&self.main).into_iter().chain(prefixed).collect()
     }
 
     pub fn topics(&self) -> Topics {

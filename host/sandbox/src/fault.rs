@@ -25,6 +25,16 @@ pub struct Fault {
     pub output: Vec<String>,
 }
 
+/// A fault's output and backtrace, as indented lines under headings.
+pub fn details(output: &[String], backtrace: &[String]) -> Vec<String> {
+    let sections = [("last output", output), ("backtrace", backtrace)].into_iter();
+    let sections = sections.filter(|(_, texts)| !texts.is_empty()).flat_map(|(title, texts)| {
+        let lines = texts.iter().flat_map(|text| text.lines()).map(|line| format!("    {line}"));
+        [format!("  {title}:")].into_iter().chain(lines)
+    });
+    sections.collect()
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum LoadError {
     #[error("there is no built-in policy {name:?}; choose from {known}, or give a .wasm file")]
@@ -39,7 +49,7 @@ pub enum LoadError {
     Invalid(String),
     #[error("it was built for heddle:scheduler@{found}, and this host has @{expected}; rebuild it")]
     Version { found: String, expected: &'static str },
-    #[error("it imports {0}, and a policy has no files, network or environment")]
+    #[error("it imports {0}, and a policy gets only heddle:scheduler and WASI 0.2")]
     ForeignImport(String),
     #[error("the component is not a Heddle policy: {0}")]
     NotPolicy(String),
@@ -53,7 +63,7 @@ pub enum LoadError {
     Twice(String),
     #[error("add-on {0}: {1}")]
     AddOn(String, Box<LoadError>),
-    #[error("it failed while starting: {0}")]
+    #[error("it failed while starting: {0}{lines}", lines = details(.0.output.as_slice(), .0.backtrace.as_slice()).iter().map(|line| format!("\n{line}")).collect::<String>())]
     Fault(#[from] Fault),
     #[error("the WebAssembly engine could not start: {0}")]
     Engine(String),

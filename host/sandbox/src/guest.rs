@@ -1,21 +1,21 @@
 //! All that a running policy can reach, and the meters on it.
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    time::Duration,
-};
+use std::{collections::BTreeMap, time::Duration};
 
-use heddle_core::{AskId, AttemptId, Cluster, Instant, NodeId, Refusal, units::MINUTE};
+use heddle_core::{AskId, AttemptId, Cluster, Instant, NodeId, Refusal};
+use rand::SeedableRng;
+use rand_chacha::ChaCha20Rng;
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::{
     FaultKind, Limits,
     bindings::{cluster, log, types, units},
     limits::{CPU_PER_ITEM, MEMORY_PER_ITEM},
+    lines::Lines,
+    output::Output,
 };
 
-const LINE_BYTES: usize = 1_000;
-const LINES_KEPT: usize = 20;
+pub(crate) const LINE_BYTES: usize = 1_000;
 const STEPS_PER_ITEM: u64 = 50;
 
 /// A policy's text, cut to a length that is safe to keep.
@@ -26,6 +26,10 @@ pub(crate) fn clipped(mut text: String) -> String {
         text.shrink_to_fit();
     }
     text
+}
+
+pub fn thread_cpu_time() -> Duration {
+    Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default()
 }
 
 /// Stops a call, and tells [`crate::Instance`] which limit did it.
@@ -43,7 +47,6 @@ pub(crate) enum Rights {
 }
 
 pub(crate) struct Guest {
-    pub(crate) name: String,
     limits: Limits,
     /// The real cluster during a round, and otherwise an empty stand-in.
     pub(crate) cluster: Box<Cluster>,
@@ -57,17 +60,18 @@ pub(crate) struct Guest {
     call_items: u32,
     /// The thread's CPU time at the call's first interruption. Short calls never read the clock.
     call_began: Option<Duration>,
-    pub(crate) illegal: BTreeMap<Refusal, u64>,
-    pub(crate) last_lines: VecDeque<String>,
-    pub(crate) dropped_lines: u64,
-    /// The current minute, and the bytes printed in it.
-    printed: (u64, u64),
+    pub(crate) refusals: BTreeMap<Refusal, u64>,
+    pub(crate) output: Output,
+    /// `None` unless it imports them.
+    pub(crate) lines: Option<Lines>,
+    pub(crate) random: ChaCha20Rng,
+    /// How many WASI resources it holds.
+    pub(crate) handles: u32,
 }
 
 impl Guest {
-    pub(crate) fn new(limits: Limits) -> Self {
+    pub(crate) fn new(limits: Limits, has_lines: bool) -> Self {
         Self {
-            name: String::new(),
             limits,
             cluster: Box::default(),
             rights: Rights::None,
@@ -77,10 +81,11 @@ impl Guest {
             memory_bytes: 0,
             call_items: 0,
             call_began: None,
-            illegal: BTreeMap::new(),
-            last_lines: VecDeque::new(),
-            dropped_lines: 0,
-            printed: (0, 0),
+            refusals: BTreeMap::new(),
+            output: Output::new(limits.output),
+            lines: has_lines.then(Lines::default),
+            random: ChaCha20Rng::seed_from_u64(0),
+            handles: 0,
         }
     }
 
@@ -92,7 +97,7 @@ impl Guest {
 
     /// Counts the thread's CPU time, so that a paused or starved host blames no policy.
     pub(crate) fn check_cpu_time(&mut self) -> Result<(), Overrun> {
-        let now = Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+        let now = thread_cpu_time();
         let used = now.saturating_sub(*self.call_began.get_or_insert(now));
         let allowed = Duration::from_millis(self.limits.cpu_time) + CPU_PER_ITEM * self.call_items;
         if used <= allowed {
@@ -124,9 +129,7 @@ impl Guest {
             Err(Refusal::NotAllowed)
         };
         result.map_err(|refusal| {
-            if refusal.is_mistake() {
-                *self.illegal.entry(refusal).or_default() += 1;
-            }
+            *self.refusals.entry(refusal).or_default() += 1;
             refusal.into()
         })
     }
@@ -165,21 +168,7 @@ impl types::Host for Guest {}
 
 impl log::Host for Guest {
     fn print(&mut self, line: String) {
-        let line = clipped(line);
-        if self.printed.0 != self.now / MINUTE {
-            self.printed = (self.now / MINUTE, 0);
-        }
-        // Each line has a cost of its own, so that empty ones are not free.
-        self.printed.1 += line.len() as u64 + 64;
-        if self.printed.1 <= self.limits.output {
-            tracing::info!(target: "policy", policy = ?self.name, "{}", line.escape_debug());
-        } else {
-            self.dropped_lines += 1;
-        }
-        if self.last_lines.len() == LINES_KEPT {
-            self.last_lines.pop_front();
-        }
-        self.last_lines.push_back(line);
+        self.output.print(self.now, line);
     }
 }
 
@@ -213,6 +202,7 @@ impl cluster::Host for Guest {
         let started = self
             .act(Rights::All, |cluster| cluster.place(AskId(ask), &to.into(), at_most, expected))?;
         self.call_items = self.call_items.saturating_add(started.len() as u32);
+        self.lines.iter_mut().for_each(|lines| lines.note_starts(ask, started.len() as u32));
         let started = started.into_iter();
         Ok(started.map(|s| cluster::Started { attempt: s.attempt.0, node: s.node.0 }).collect())
     }

@@ -19,13 +19,21 @@ use crate::{
 const EVENTS_PER_CALL: usize = 1_024;
 const SETTINGS_KEPT: usize = 100;
 
+#[derive(Debug, Clone, Copy, Default)]
+pub struct CallTimes {
+    pub calls: u64,
+    pub total: Duration,
+    pub longest: Duration,
+}
+
 #[derive(Debug, Clone, Default)]
 pub struct Stats {
-    pub rounds: u64,
-    pub round_time: Duration,
-    pub longest_round: Duration,
+    /// By the name of the function, with the time that the host spent on its behalf.
+    pub calls: BTreeMap<&'static str, CallTimes>,
     pub memory_bytes: u64,
+    /// Refusals that are mistakes of the policy's, and those that are ordinary answers.
     pub illegal_actions: BTreeMap<Refusal, u64>,
+    pub refused_actions: BTreeMap<Refusal, u64>,
     pub dropped_lines: u64,
 }
 
@@ -71,7 +79,7 @@ fn call<T>(
             kind,
             message: format!("in {function}: {cause}"),
             backtrace: frames.map(|frame| clipped(frame.trim().into())).collect(),
-            output: store.data().last_lines.iter().cloned().collect(),
+            output: store.data().output.last_lines(),
         }
     })
 }
@@ -79,7 +87,7 @@ fn call<T>(
 impl Instance {
     pub(crate) fn new(program: &Program) -> Result<Self, LoadError> {
         let limits = program.sandbox.limits;
-        let mut store = Store::new(program.pre.engine(), Guest::new(limits));
+        let mut store = Store::new(program.pre.engine(), Guest::new(limits, program.has_lines));
         store.limiter(|guest| guest);
         store.epoch_deadline_callback(|mut store| {
             store.data_mut().check_cpu_time()?;
@@ -104,7 +112,7 @@ impl Instance {
             can_be_add_on: described.abilities.contains(types::Abilities::ADD_ON),
             keeps_hard_deadlines: described.abilities.contains(types::Abilities::HARD_DEADLINES),
         };
-        store.data_mut().name.clone_from(&manifest.name);
+        store.data_mut().output.policy.clone_from(&manifest.name);
         Ok(Self {
             program: program.clone(),
             store,
@@ -145,10 +153,18 @@ impl Instance {
 
     fn call<T>(
         &mut self,
-        what: (&str, usize),
+        what: (&'static str, usize),
         code: impl FnOnce(&Policy, &mut Store<Guest>) -> wasmtime::Result<T>,
     ) -> Result<T, Fault> {
-        call(&self.program, &mut self.store, what, |store| code(&self.exports, store))
+        let began = std::time::Instant::now();
+        let answer = call(&self.program, &mut self.store, what, |store| code(&self.exports, store));
+        let (took, times) = (began.elapsed(), self.stats.calls.entry(what.0).or_default());
+        *times = CallTimes {
+            calls: times.calls + 1,
+            total: times.total + took,
+            longest: times.longest.max(took),
+        };
+        answer
     }
 
     pub fn program(&self) -> &Program {
@@ -170,12 +186,25 @@ impl Instance {
 
     pub fn stats(&self) -> Stats {
         let guest = self.store.data();
+        let (illegal_actions, refused_actions) =
+            guest.refusals.iter().partition(|(refusal, _)| refusal.is_mistake());
         Stats {
             memory_bytes: guest.memory_bytes,
-            illegal_actions: guest.illegal.clone(),
-            dropped_lines: guest.dropped_lines,
+            illegal_actions,
+            refused_actions,
+            dropped_lines: guest.output.dropped_lines,
             ..self.stats.clone()
         }
+    }
+
+    /// Chooses the random numbers that it gets from now on. They begin with seed 0.
+    pub fn seed(&mut self, seed: u64) {
+        self.store.data_mut().random = rand::SeedableRng::seed_from_u64(seed);
+    }
+
+    /// A new one of the same policy, with the same settings, that knows nothing yet.
+    pub(crate) fn successor(&self) -> Result<Self, LoadError> {
+        self.program.start_as(&self.settings, self.is_add_on)
     }
 
     /// Queues those of the events that the policy wants. It runs no policy code.
@@ -192,6 +221,9 @@ impl Instance {
     pub fn catch_up(&mut self) -> Result<(), Fault> {
         let (mut inbox, now) = (std::mem::take(&mut self.inbox), self.store.data().now);
         for events in inbox.chunks(EVENTS_PER_CALL) {
+            if let Some(lines) = &mut self.store.data_mut().lines {
+                events.iter().for_each(|event| lines.follow(event));
+            }
             self.call(("observe", events.len()), |policy, s| policy.call_observe(s, now, events))?;
         }
         inbox.clear();
@@ -229,7 +261,7 @@ impl Instance {
 
     /// Runs a round. What the policy placed before any fault was checked, and stands.
     pub fn schedule(&mut self, cluster: &mut Box<Cluster>) -> Result<(), Fault> {
-        let (began, now) = (std::time::Instant::now(), cluster.now());
+        let now = cluster.now();
         self.catch_up()?;
         if !self.is_add_on {
             cluster.begin_round();
@@ -238,10 +270,6 @@ impl Instance {
         let answer = self.call(("schedule", 0), |policy, store| policy.call_schedule(store, now));
         self.lend(cluster, Rights::None);
         self.wake_at = answer?.map(|at| at.max(now + Self::SHORTEST_SLEEP));
-        let took = began.elapsed();
-        self.stats.rounds += 1;
-        self.stats.round_time += took;
-        self.stats.longest_round = self.stats.longest_round.max(took);
         Ok(())
     }
 
@@ -312,7 +340,7 @@ impl Instance {
                         "job {job} fitted for {time}, and was neither placed nor explained"
                     ),
                     backtrace: Vec::new(),
-                    output: self.store.data().last_lines.iter().cloned().collect(),
+                    output: self.store.data().output.last_lines(),
                 });
             }
         }

@@ -85,7 +85,7 @@ impl From<Error> for Status {
         };
         // The message travels in a header, and a client's limit for those is 16 KiB.
         let mut message = error.to_string();
-        message.truncate(message.floor_char_boundary(2_000));
+        message.truncate(message.floor_char_boundary(4_000));
         Self::new(code, message)
     }
 }

@@ -164,7 +164,8 @@ impl Host {
             .zip(address.as_ref())
             .map(|(authority, address)| authority.tls(address));
         let network = listener.zip(tls.transpose().map_err(|error| location.error(error))?);
-        let sandbox = Sandbox::new(config.policy).map_err(Error::from)?;
+        let sandbox =
+            Sandbox::new(config.policy).map_err(Error::from)?.caching_in(home.join("compiled"));
         let hosts = watch::Sender::new(Vec::from_iter(address.clone()));
         let setup = Arc::new(Setup { config, policy, location, sandbox, authority, hosts });
         let tenure = match lease {

@@ -1,18 +1,18 @@
 //! The relay of a login node. It stands where a host's socket would, so users there need no token.
 
-use std::{convert::Infallible, path::Path, time::Duration};
+use std::{convert::Infallible, path::Path, sync::Arc, time::Duration};
 
 use heddle_proto::{
     folder,
     member::{self, Member},
-    route::{self, Link},
+    route,
     token::Ticket,
 };
 use tokio::sync::watch;
 
 use crate::{
     Config, HostError,
-    net::{Door, Relay, Role, listen_locally},
+    net::{Door, Relay, Role, Upstream, listen_locally},
 };
 
 const RETRY: Duration = Duration::from_millis(200);
@@ -41,13 +41,13 @@ pub async fn relay(
 
 async fn stay_connected(
     mut member: Member,
-    upstream: watch::Sender<Result<Link, String>>,
+    upstream: watch::Sender<Result<Arc<Upstream>, String>>,
 ) -> HostError {
     loop {
         let status = match member.connect().await {
-            Ok((link, mut hosts)) => {
+            Ok((_, mut hosts)) => {
                 tracing::info!("the relay has joined the host");
-                upstream.send_modify(|old| *old = Ok(link));
+                upstream.send_modify(|old| *old = Ok(Upstream::new(member.route())));
                 hosts.ended().await
             }
             Err(status) => status,

@@ -14,6 +14,7 @@ use crate::{
     Error,
     access::CONFIGURATION,
     engine::{Feed, Handle, Learner, Purpose},
+    store,
 };
 
 const MOST_ADD_ONS: usize = 4;
@@ -155,7 +156,11 @@ impl Swapper {
             return Ok(program.clone());
         }
         let file = match choice.sha256.clone() {
-            Some(hash) => Some(self.engine.read(move |e| Ok(e.store().component(&hash)?)).await?),
+            Some(hash) => Some(
+                self.engine
+                    .read(move |e| Ok(store::policies::component(e.store().db(), &hash)?))
+                    .await?,
+            ),
             None => None,
         };
         let (sandbox, name) = (self.sandbox.clone(), choice.name.clone());

@@ -1,8 +1,11 @@
 //! One spell of a host as the leader. With SQLite it lasts as long as the process.
 
-use std::sync::Arc;
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use heddle_proto::SetPolicyRequest;
+use heddle_proto::{SetPolicyRequest, account};
 use heddle_sandbox::Sandbox;
 use tokio::{
     sync::{oneshot, watch},
@@ -19,6 +22,8 @@ use crate::{
     store::{Location, Readers, Store},
     swap::Swapper,
 };
+
+const ISOLATION: Duration = Duration::from_secs(10);
 
 /// What every term of one host has in common.
 pub(crate) struct Setup {
@@ -45,11 +50,28 @@ pub(crate) struct Term {
     pub(crate) gate: Arc<Gate>,
     /// Gives the cause if the engine stops by itself.
     pub(crate) ended: oneshot::Receiver<Error>,
-    _engine: Running,
+    engine: Running,
     _chores: JoinSet<()>,
 }
 
 impl Term {
+    /// Resolves once nodes have been in reach, and then none has for a while.
+    pub(crate) fn isolation(&self) -> impl Future<Output = Result<(), Error>> + use<> {
+        let engine = self.engine.0.clone();
+        async move {
+            let mut last_heard = None;
+            while last_heard.is_none_or(|at: Instant| at.elapsed() < ISOLATION) {
+                tokio::time::sleep(ISOLATION / 10).await;
+                last_heard = engine
+                    .read(|engine| Ok(engine.has_agents()))
+                    .await?
+                    .then(Instant::now)
+                    .or(last_heard);
+            }
+            Ok(())
+        }
+    }
+
     pub(crate) async fn begin(setup: &Arc<Setup>, store: Store) -> Result<Self, HostError> {
         let (config, keyring) = (&setup.config, Keyring::default());
         let load = (config.clone(), keyring.clone());
@@ -68,13 +90,15 @@ impl Term {
         chores.spawn(async { _ = keeper.keep_a_policy_running().await });
         chores.spawn(retention::enforce(engine.clone(), readers.clone(), config.keep_history));
         let routes = Services::new(engine, readers, swapper, setup.clone()).routes();
+        let own_user = account::of(account::own_uid()).await.map_err(Error::Accounts)?.name.clone();
         let gate = Gate::new(
             routes,
             keyring,
             setup.authority.as_ref().map(Authority::host_secret),
+            own_user,
             config,
         )
         .into();
-        Ok(Self { gate, ended, _engine: running, _chores: chores })
+        Ok(Self { gate, ended, engine: running, _chores: chores })
     }
 }

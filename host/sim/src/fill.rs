@@ -58,7 +58,8 @@ pub fn fill(
         let Ok(id) = cluster.submit(spec) else { continue };
         let events = cluster.take_events();
         policy.tell(&cluster, &events);
-        policy.run(&mut cluster).map_err(|fault| RunError::Fault { after: 0, fault })?;
+        crate::run::run_all(&mut policy, &mut cluster)
+            .map_err(|fault| RunError::Fault { after: 0, fault })?;
         match cluster.take_effects().iter().any(|effect| matches!(effect, Effect::Started(_))) {
             true => placed += 1,
             false => _ = cluster.cancel(id, Cancellation::ByUser(String::new())),

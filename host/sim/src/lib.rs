@@ -1,6 +1,7 @@
 //! Replays a workload through the same core and the same components as the live host, in virtual
 //! time. The same workload, policy and seed always give the same result.
 
+pub mod check;
 mod fill;
 mod metrics;
 mod page;

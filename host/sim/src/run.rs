@@ -1,17 +1,18 @@
 //! The event loop. At each instant it applies every end and arrival, and then runs one round.
 
-use std::{cmp::Reverse, collections::BinaryHeap};
+use std::{cmp::Reverse, collections::BinaryHeap, time::Duration};
 
 use heddle_core::{
     AskId, AttemptId, Cancellation, Cluster, Effect, Exit, Instant, JobId, Millis, NodeId, Outcome,
     Report, Settings, SpecError, Task, Verdict, units,
 };
-use heddle_sandbox::{Chain, Fault};
+use heddle_sandbox::{Chain, Fault, thread_cpu_time};
 
 use crate::{Node, Workload, timing::Timing};
 
 /// A policy may hold work for this long with nothing running and nothing still to arrive.
 const LONGEST_HOLD: Millis = 60 * units::DAY;
+const PESTERED_ABOUT: usize = 5;
 const MOST_IDLE_ROUNDS: u64 = 1_000_000;
 /// Looking for unexplained work costs more than a round, so long runs look at a sample of pauses.
 const PAUSES_ALL_CHECKED: u64 = 5_000;
@@ -23,6 +24,8 @@ pub enum RunError {
     Invalid(String, SpecError),
     #[error("it failed {} into the simulation: {fault}", units::duration(*.after))]
     Fault { after: Millis, fault: Fault },
+    #[error("it took {:.1?} of CPU time to start {started} tasks", .took)]
+    Slow { took: Duration, started: usize },
     #[error("--fill needs nodes that have GPUs, and jobs that ask for them")]
     NoGpus,
     #[error("it left {jobs} of the jobs waiting for good on an idle cluster: {reason}")]
@@ -77,6 +80,17 @@ enum Event {
         lasts: Millis,
         number: Option<u64>,
     },
+    Cancel(JobId),
+    Restart,
+}
+
+/// What `policy check` puts a policy through, beyond its workload.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Trial {
+    /// It gets events one at a time, and is asked for reasons and shares after each round.
+    pub(crate) is_pestered: bool,
+    /// The CPU time allowed at first, and for each task that has started.
+    pub(crate) budget: Option<(Duration, Duration)>,
 }
 
 struct Simulation<'a> {
@@ -84,6 +98,7 @@ struct Simulation<'a> {
     timing: Timing<'a>,
     cluster: Box<Cluster>,
     policy: Chain,
+    trial: Trial,
     agenda: BinaryHeap<Reverse<(Instant, Event)>>,
     /// For each node's id, its position in the list of nodes, and the reverse.
     positions: Vec<usize>,
@@ -103,6 +118,17 @@ pub fn simulate(
     seed: u64,
     progress: impl FnMut(usize),
 ) -> Result<Outcomes, RunError> {
+    try_out(workload, policy, seed, Trial::default(), progress)
+}
+
+pub(crate) fn try_out(
+    workload: &Workload,
+    mut policy: Chain,
+    seed: u64,
+    trial: Trial,
+    progress: impl FnMut(usize),
+) -> Result<Outcomes, RunError> {
+    policy.seed(seed);
     let timing = Timing { workload, seed };
     let mut simulation = Simulation {
         workload,
@@ -111,6 +137,7 @@ pub fn simulate(
         ids: vec![NodeId(0); workload.machines.nodes.len()],
         cluster: Cluster::new(Settings { grace: 0, ..Settings::default() }).into(),
         policy,
+        trial,
         agenda: BinaryHeap::new(),
         outages: vec![0; workload.machines.nodes.len()],
         outcomes: Outcomes {
@@ -128,12 +155,14 @@ pub fn simulate(
     };
     simulation.set_up()?;
     simulation.run(progress)?;
-    let illegal_actions = simulation
-        .policy
-        .all()
-        .flat_map(|policy| policy.stats().illegal_actions.into_values())
-        .sum();
-    Ok(Outcomes { illegal_actions, ..simulation.outcomes })
+    simulation.count_illegal_actions();
+    Ok(simulation.outcomes)
+}
+
+/// In a simulation, a fault of an add-on spoils the result too.
+pub(crate) fn run_all(policy: &mut Chain, cluster: &mut Box<Cluster>) -> Result<(), Fault> {
+    policy.run(cluster)?;
+    policy.take_faults().pop().map_or(Ok(()), |(_, fault)| Err(fault))
 }
 
 impl Node {
@@ -158,7 +187,27 @@ impl Simulation<'_> {
             let failure = Event::Failure { node: outage.node, lasts: outage.lasts, number: None };
             self.agenda.push(Reverse((origin + outage.at, failure)));
         }
+        self.agenda
+            .extend(self.workload.restarts.iter().map(|at| Reverse((origin + at, Event::Restart))));
         Ok(())
+    }
+
+    /// Call before the policy is dropped.
+    fn count_illegal_actions(&mut self) {
+        let counts =
+            self.policy.all().flat_map(|policy| policy.stats().illegal_actions.into_values());
+        self.outcomes.illegal_actions += counts.sum::<u64>();
+    }
+
+    fn check_budget(&self, began: Duration) -> Result<(), RunError> {
+        let Some((first, each)) = self.trial.budget else { return Ok(()) };
+        let (took, started) =
+            (thread_cpu_time().saturating_sub(began), self.outcomes.attempts.len());
+        if took > first + each * started as u32 {
+            Err(RunError::Slow { took, started })
+        } else {
+            Ok(())
+        }
     }
 
     fn plan_failure(&mut self, node: usize, number: u64, from: Instant) {
@@ -176,7 +225,9 @@ impl Simulation<'_> {
 
     fn run(&mut self, mut progress: impl FnMut(usize)) -> Result<(), RunError> {
         let (mut rounds, mut last_busy) = (0_u64, (self.workload.origin, 0));
+        let began = thread_cpu_time();
         while self.next_arrival().is_some() || self.cluster.job_count() > 0 {
+            self.check_budget(began)?;
             let next_event = self.agenda.peek().map(|Reverse((at, _))| *at);
             let wake_at = self.policy.wake_at().filter(|_| self.cluster.job_count() > 0);
             let times = [self.next_arrival(), next_event, self.cluster.next_timer(), wake_at];
@@ -203,7 +254,7 @@ impl Simulation<'_> {
         self.cluster.advance(now);
         while let Some(&Reverse((_, event))) = self.agenda.peek().filter(|next| next.0.0 <= now) {
             self.agenda.pop();
-            self.happen(event);
+            self.happen(event).map_err(|fault| self.failure(fault))?;
         }
         self.record_effects();
         while self.next_arrival().is_some_and(|at| at <= now) {
@@ -211,12 +262,28 @@ impl Simulation<'_> {
         }
         // Preempted tasks end at once, and that calls for another round.
         while self.policy.is_due(&self.cluster) {
-            self.tell_policy();
-            self.policy.run(&mut self.cluster).map_err(|fault| self.failure(fault))?;
-            if let Some((_, fault)) = self.policy.take_faults().pop() {
-                return Err(self.failure(fault));
-            }
+            self.round().map_err(|fault| self.failure(fault))?;
             self.record_effects();
+        }
+        Ok(())
+    }
+
+    fn round(&mut self) -> Result<(), Fault> {
+        if self.trial.is_pestered {
+            for event in self.cluster.take_events() {
+                self.policy.tell(&self.cluster, &[event]);
+                self.policy.study()?;
+            }
+        }
+        self.tell_policy();
+        run_all(&mut self.policy, &mut self.cluster)?;
+        if self.trial.is_pestered {
+            let jobs = (1..=self.outcomes.jobs.len() as u64)
+                .map(JobId)
+                .filter(|job| self.cluster.has_job(*job));
+            jobs.take(PESTERED_ABOUT)
+                .try_for_each(|job| self.policy.main.explain(job).map(drop))?;
+            self.policy.main.shares()?;
         }
         Ok(())
     }
@@ -226,8 +293,16 @@ impl Simulation<'_> {
         self.policy.tell(&self.cluster, &events);
     }
 
-    fn happen(&mut self, event: Event) {
+    fn happen(&mut self, event: Event) -> Result<(), Fault> {
         match event {
+            Event::Cancel(job) => {
+                _ = self.cluster.cancel(job, Cancellation::ByUser("its owner".into()))
+            }
+            Event::Restart => {
+                self.count_illegal_actions();
+                self.policy = self.policy.successor(&mut self.cluster)?;
+                self.policy.seed(self.outcomes.seed);
+            }
             Event::End(attempt) => self.cluster.attempt_ended(attempt, Report::new(Exit::Code(0))),
             Event::Progress { attempt, takes } => self.report_progress(attempt, takes),
             Event::Repair(node) => {
@@ -244,6 +319,7 @@ impl Simulation<'_> {
                 number.into_iter().for_each(|number| self.plan_failure(node, number + 1, repaired));
             }
         }
+        Ok(())
     }
 
     /// A task reports when it starts, and then after each hundredth of its time or each second.
@@ -276,6 +352,8 @@ impl Simulation<'_> {
         };
         let record = JobRecord { ready: now, ended: now, deadline, refused, ..Default::default() };
         self.outcomes.jobs.push(record);
+        let cancellation = self.workload.cancellations.get(&job.name);
+        self.agenda.extend(cancellation.map(|after| Reverse((now + after, Event::Cancel(id)))));
         if let Some(&parent) = failed_parent {
             let _ = self.cluster.cancel(id, Cancellation::ParentFailed(parent));
             self.record_effects();

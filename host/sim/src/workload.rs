@@ -117,6 +117,10 @@ pub struct Workload {
     pub queues: QueueTree,
     pub jobs: Vec<Job>,
     pub model: Model,
+    /// By a job's name, how long after its submission it is cancelled.
+    pub cancellations: BTreeMap<Name, Millis>,
+    /// When the policy is replaced by a new instance of itself, from the start.
+    pub restarts: Vec<Millis>,
     pub skipped: Skipped,
     /// Jobs that are to be skipped because their queue refuses them, with the cause.
     pub refused: BTreeMap<JobId, String>,

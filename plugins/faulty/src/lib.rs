@@ -1,22 +1,27 @@
 //! Schedules in order of arrival for a while, and then misbehaves in the way that it is told to.
 //! The demo and the tests use it to show what the host contains.
 
-use std::hint::black_box;
+use std::{cell::Cell, collections::BTreeSet, hint::black_box};
 
 use heddle_policy::{
-    Abilities, Backlog, Event, Instant, JobId, Manifest, Policy, Setting, Settings, Topics,
+    Abilities, Ask, Backlog, Basis, Event, Instant, JobId, Manifest, Policy, Setting, Settings,
+    Topics,
     cluster::{self, Pin, Target},
     log,
 };
 
 const FAULTS: &str = "trap, loop, host-loop, recurse, memory, idle, hold, illegal, chatter, spin, \
-    trap-in-observe, loop-in-configure";
+    trap-in-observe, loop-in-configure, small-first, trusts-nodes, trusts-asks, touchy, forgetful, hoard";
 
 struct Faulty {
     fault: String,
     good_rounds: u32,
-    backlog: Backlog<()>,
+    backlog: Backlog<u64>,
     last_ask: u64,
+    /// The asks that it last saw with tasks pending.
+    waiting: BTreeSet<u64>,
+    seen: BTreeSet<u64>,
+    times_asked: Cell<u64>,
 }
 
 #[inline(never)]
@@ -36,6 +41,26 @@ fn give_up() {
 }
 
 impl Faulty {
+    fn learn(&mut self, ask: &Ask) {
+        self.last_ask = ask.id;
+        _ = if ask.pending > 0 {
+            self.waiting.insert(ask.id)
+        } else {
+            self.waiting.remove(&ask.id)
+        };
+        let key = match self.fault.as_str() {
+            // It takes for granted that it sees each ask before any of its tasks has started.
+            "forgetful" if ask.running + ask.finished > 0 && !self.seen.contains(&ask.id) => return,
+            "small-first" => ask.each.cpu_millis,
+            "touchy" => (ask.job + self.times_asked.get()) % 2,
+            _ => 0,
+        };
+        if self.seen.insert(ask.id) && self.fault == "hoard" {
+            std::mem::forget(black_box(Vec::<u8>::with_capacity(64 << 10)));
+        }
+        self.backlog.update(key, ask);
+    }
+
     fn act_illegally(&self) {
         let on = |node, gpus| Target::On(Pin { node, gpus });
         let _ = cluster::place(u64::MAX, &Target::Pack, u32::MAX, Some(u64::MAX));
@@ -72,17 +97,24 @@ impl Policy for Faulty {
             good_rounds: settings.get("after")?,
             backlog: Backlog::default(),
             last_ask: 0,
+            waiting: BTreeSet::new(),
+            seen: BTreeSet::new(),
+            times_asked: Cell::new(0),
         })
     }
 
     fn observe(&mut self, _now: Instant, event: Event) {
         match event {
             Event::AskChanged(_) if self.fault == "trap-in-observe" => give_up(),
-            Event::AskChanged(ask) => {
-                self.last_ask = ask.id;
-                self.backlog.update((), &ask);
+            Event::AskChanged(ask) => self.learn(&ask),
+            Event::AskRemoved(ask)
+                if self.fault == "trusts-asks" && self.waiting.contains(&ask) =>
+            {
+                give_up()
             }
             Event::AskRemoved(ask) => self.backlog.remove(ask),
+            Event::NodeRemoved(_) if self.fault == "trusts-nodes" => give_up(),
+            Event::LimitEased(account) => self.backlog.ease(account),
             _ => {}
         }
         if self.fault == "illegal" {
@@ -107,7 +139,10 @@ impl Policy for Faulty {
                 "idle" | "hold" => return None,
                 "spin" => return Some(now),
                 "illegal" => self.act_illegally(),
-                _ => (0..1_000).for_each(|n| log!("chatter {n} \x1b[2J\n{}", "x".repeat(200))),
+                "chatter" => {
+                    (0..1_000).for_each(|n| log!("chatter {n} \x1b[2J\n{}", "x".repeat(200)))
+                }
+                _ => self.backlog.start_all(true, Basis::Limits),
             }
         }
         self.backlog.start_in_order();
@@ -115,6 +150,7 @@ impl Policy for Faulty {
     }
 
     fn explain(&self, _job: JobId) -> Option<String> {
+        self.times_asked.set(self.times_asked.get() + 1);
         matches!(self.fault.as_str(), "hold" | "spin").then(|| "held on purpose".into())
     }
 }

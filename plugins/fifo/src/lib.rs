@@ -12,7 +12,6 @@ impl Policy for Fifo {
         let help = "if true, nothing passes a job that is waiting for room";
         Manifest {
             settings: vec![Setting::new("strict", "false", help)],
-
             ..Manifest::new("fifo", "Priority, then arrival; later jobs use what the first cannot.")
         }
     }

@@ -1,26 +1,51 @@
-//! Waiting asks in an order of the policy's choosing, with the two ways of serving them.
+//! Waiting asks in an order of the policy's choosing, with the ways of serving them.
 
-use std::{cmp::Reverse, collections::BinaryHeap};
+use std::cmp::Reverse;
+
+use heddle_share::{
+    backlog::{self, Room, Stop},
+    lanes::{Entry, Length},
+};
 
 use crate::{
     AccountId, Ask, AskId, Basis, Event, JobId, Millis, ShapeId,
     cluster::{self, Refusal, Target},
-    lanes::{Entry, Lanes, Lengths, Place, UNLIMITED},
 };
+
+pub(crate) fn entry<K>(key: K, ask: &Ask, expected: Option<Millis>) -> Entry<K> {
+    let Ask { job, shape, account, pending, time_limit, .. } = *ask;
+    Entry { key, job, shape, account, length: Length::new(time_limit, expected), pending }
+}
+
+struct Host;
+
+impl Room for Host {
+    fn place(&mut self, ask: AskId, expected: Option<Millis>) -> Result<u32, Stop> {
+        match cluster::place(ask, &Target::Pack, u32::MAX, expected) {
+            Ok(started) => Ok(started.len() as u32),
+            Err(Refusal::OverLimit) => Err(Stop::OverLimit),
+            Err(Refusal::Reserved) => Err(Stop::Reserved),
+            Err(_) => Err(Stop::Other),
+        }
+    }
+
+    fn reserve(&mut self, ask: AskId, patient: bool) {
+        // A refusal means that there is nothing to hold, so there is nothing to protect.
+        let _ = cluster::reserve(ask, patient);
+    }
+
+    fn openings(&mut self) -> impl Iterator<Item = (ShapeId, Option<Millis>)> {
+        cluster::openings().into_iter().map(|opening| (opening.shape, opening.within))
+    }
+}
 
 /// Lower keys go first, and equal keys in order of arrival. Asks that are over a limit of their
 /// queue step aside until [`Self::ease`]. A round costs what it starts, and not what waits.
-pub struct Backlog<K> {
-    lanes: Lanes<K>,
-    lengths: Lengths,
-}
-
-/// An ask's place and length, with its shape and the time that the shape's room is free for.
-type Head<K> = Reverse<((Place<K>, Millis), ShapeId, Millis)>;
+pub struct Backlog<K>(backlog::Backlog<K>);
 
 impl<K> Default for Backlog<K> {
     fn default() -> Self {
-        Self { lanes: Lanes::default(), lengths: Lengths::default() }
+        Self(Default::default())
     }
 }
 
@@ -42,110 +67,41 @@ impl<K: Ord + Copy> Backlog<K> {
 
     /// Like [`Self::update`], with how long the policy expects each task to take.
     pub fn update_expecting(&mut self, key: K, ask: &Ask, expected: Option<Millis>) {
-        self.set(ask.id, Entry::new(key, ask, expected));
-    }
-
-    fn set(&mut self, ask: AskId, entry: Entry<K>) {
-        if entry.pending > 0 {
-            self.lengths.count(&entry, 1);
-        }
-        self.lanes.set(ask, entry).inspect(|old| self.lengths.count(old, -1));
+        self.0.set(ask.id, entry(key, ask, expected));
     }
 
     pub fn remove(&mut self, ask: AskId) {
-        self.lanes.remove(ask).inspect(|old| self.lengths.count(old, -1));
+        self.0.remove(ask);
     }
 
     /// Call for each [`Event::LimitEased`].
     pub fn ease(&mut self, account: AccountId) {
-        self.lanes.ease(account);
+        self.0.ease(account);
     }
 
     /// The job at the head of the line.
     pub fn first_job(&self) -> Option<JobId> {
-        let ((_, ask), _) = self.lanes.firsts().next()?;
-        self.lanes.get(ask).map(|entry| entry.job)
+        self.0.first_job()
     }
 
     /// Starts as many of the ask's tasks as it can. Succeeds if that was all of them.
-    pub fn start(&mut self, ask: AskId, basis: Basis) -> Result<(), Refusal> {
-        while let Some(&entry) = self.lanes.get(ask) {
-            if self.lanes.is_parked(&entry) {
-                return Err(Refusal::OverLimit);
-            }
-            let expected = Some(entry.length.on(basis)).filter(|&length| length != UNLIMITED);
-            match cluster::place(ask, &Target::Pack, u32::MAX, expected) {
-                Ok(started) => {
-                    let pending = entry.pending.saturating_sub(started.len() as u32);
-                    self.set(ask, Entry { pending, ..entry });
-                }
-                Err(Refusal::OverLimit) => self.lanes.park(entry.shape, entry.account),
-                Err(refusal) => return Err(refusal),
-            }
-        }
-        Ok(())
+    pub fn start(&mut self, ask: AskId, basis: Basis) -> Result<(), Stop> {
+        self.0.start(&mut Host, ask, basis)
     }
 
     /// Starts asks from the head of the line until one does not fit, and returns that one.
     pub fn start_in_order(&mut self) -> Option<AskId> {
-        loop {
-            let ((_, ask), _) = self.lanes.firsts().next()?;
-            if self.start(ask, Basis::Limits).is_err_and(|why| why != Refusal::OverLimit) {
-                return Some(ask);
-            }
-        }
+        self.0.start_in_order(&mut Host)
     }
 
     /// Starts asks in order, reserves room for the first that does not fit, and fills the gaps.
     pub fn start_all(&mut self, patient: bool, basis: Basis) {
-        // With one shape, nothing can fit where the head does not.
-        if let Some(head) = self.start_in_order().filter(|_| self.lengths.has_several_shapes()) {
-            // A refusal means that there is nothing to hold, so there is nothing to protect.
-            let _ = cluster::reserve(head, patient);
-            self.fill_gaps(basis);
-        }
-    }
-
-    fn next(
-        &self,
-        shape: ShapeId,
-        after: Option<Place<K>>,
-        within: Millis,
-        basis: Basis,
-    ) -> Option<Head<K>> {
-        self.lengths.any_within(shape, within).then_some(())?;
-        Some(Reverse((self.lanes.next(shape, after, within, basis)?, shape, within)))
-    }
-
-    /// The first ask that may start in each shape that has room.
-    fn heads(&self, basis: Basis) -> BinaryHeap<Head<K>> {
-        let openings = cluster::openings().into_iter();
-        openings
-            .filter_map(|o| self.next(o.shape, None, o.within.unwrap_or(UNLIMITED), basis))
-            .collect()
+        self.0.start_all(&mut Host, patient, basis);
     }
 
     /// Starts, in order, everything that fits and that this round's reservations allow.
     pub fn fill_gaps(&mut self, basis: Basis) {
-        let mut heads = self.heads(basis);
-        // Counts refusals since the last start, if there was one since the host was asked.
-        let mut refusals = None;
-        while let Some(Reverse(((place, length), shape, mut within))) = heads.pop() {
-            let result = self.start(place.1, basis);
-            refusals = if result.is_ok() { Some(0) } else { refusals.map(|count| count + 1) };
-            // The room has probably run out, and asking again is cheaper than trying every shape.
-            if refusals > Some(4 + heads.len() / 16) {
-                (heads, refusals) = (self.heads(basis), None);
-                continue;
-            }
-            match result {
-                Ok(()) | Err(Refusal::OverLimit) => {}
-                // Only shorter work of this shape can still get past the reservation.
-                Err(Refusal::Reserved) => within = length.saturating_sub(1),
-                Err(_) => continue,
-            }
-            heads.extend(self.next(shape, Some(place), within, basis));
-        }
+        self.0.fill_gaps(&mut Host, basis);
     }
 }
 

@@ -3,7 +3,6 @@
 //! `wit/policy.wit` documents the types and the calls in [`cluster`].
 
 mod backlog;
-mod lanes;
 mod policy;
 pub mod teams;
 
@@ -22,8 +21,9 @@ pub mod bindings {
 pub use backlog::{Backlog, ByArrival};
 #[doc(hidden)]
 pub use bindings::heddle::scheduler::log::print;
-pub use bindings::heddle::scheduler::{cluster, types::*, units};
-pub use lanes::Basis;
+pub use bindings::heddle::scheduler::{cluster, lines, types::*, units};
+use heddle_share::lanes;
+pub use heddle_share::{backlog::Stop, lanes::Basis};
 #[doc(hidden)]
 pub use policy::Exports;
 pub use policy::{Policy, Settings};

@@ -22,7 +22,7 @@ fn each_wrong_file_is_refused_with_its_cause() {
         (heddle_builtin::FIFO[..1_000].to_vec(), "not a valid component"),
         (wat("(component)"), "not a Heddle policy"),
         (wat(r#"(component (import "heddle:scheduler/cluster@0.2.0" (instance)))"#), "@0.2.0"),
-        (wat(r#"(component (import "wasi:filesystem/types@0.2.0" (instance)))"#), "no files"),
+        (wat(r#"(component (import "my:own/thing@1.0.0" (instance)))"#), "it imports my:own/thing"),
         (vec![0; heddle_sandbox::MAX_COMPONENT_BYTES + 1], "at most 64 MiB"),
     ];
     for (bytes, cause) in cases {

@@ -19,6 +19,8 @@ pub(crate) enum Kind {
     RelayJoin,
     Node,
     Relay,
+    /// It has no secret. It keeps the name of a relay that was revoked from being claimed again.
+    Retired,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -17,6 +17,9 @@ use crate::{Error, engine::Lane, store::Share};
 /// A user who has been quiet may use up this much of their rate at once.
 const BURST: Duration = Duration::from_secs(1);
 
+/// Calls whose answers can be long. Each holds a megabyte or two while it is not read.
+const STREAMS: usize = 512;
+
 /// Each is for one user.
 #[derive(Debug, Clone, Copy, serde::Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
@@ -38,6 +41,7 @@ pub(crate) struct Usage {
     pub(crate) lane: Lane,
     pub(crate) reads: Share,
     calls: AtomicUsize,
+    streams: AtomicUsize,
     bytes: AtomicUsize,
     /// When the calls so far would have been made, had they come at just the allowed rate.
     caught_up: Mutex<Instant>,
@@ -53,6 +57,7 @@ pub(crate) struct OpenCall {
     pub(crate) usage: Arc<Usage>,
     bytes: AtomicUsize,
     most_bytes: usize,
+    is_stream: bool,
 }
 
 impl Quotas {
@@ -60,17 +65,25 @@ impl Quotas {
         Self { limits, users: Mutex::default() }
     }
 
-    pub(crate) fn open(&self, user: &Name, is_admin: bool) -> Result<OpenCall, Error> {
+    pub(crate) fn open(
+        &self,
+        user: &Name,
+        is_admin: bool,
+        is_stream: bool,
+    ) -> Result<OpenCall, Error> {
         let now = Instant::now();
         let mut users = self.users.lock().unwrap_or_else(PoisonError::into_inner);
         let lane = Lane::of_user(users.len());
         let usage = users.entry(user.clone()).or_insert_with(|| {
-            let (reads, calls, bytes) = Default::default();
-            Usage { lane, reads, calls, bytes, caught_up: now.into() }.into()
+            let (reads, calls, streams, bytes) = Default::default();
+            Usage { lane, reads, calls, streams, bytes, caught_up: now.into() }.into()
         });
         let RequestLimits { per_second, at_once } = self.limits;
         if usage.calls.load(Relaxed) >= at_once.get() {
             return Err(Error::OverLimit(format!("{user} has {at_once} requests under way")));
+        }
+        if is_stream && usage.streams.load(Relaxed) >= STREAMS {
+            return Err(Error::OverLimit(format!("{user} is reading {STREAMS} logs or listings")));
         }
         let mut caught_up = usage.caught_up.lock().unwrap_or_else(PoisonError::into_inner);
         if *caught_up >= now + BURST {
@@ -80,8 +93,9 @@ impl Quotas {
         }
         *caught_up = now.max(*caught_up) + Duration::from_secs(1) / per_second.get();
         usage.calls.fetch_add(1, Relaxed);
+        usage.streams.fetch_add(is_stream.into(), Relaxed);
         let most_bytes = 2 * if is_admin { MAX_MESSAGE_BYTES } else { MAX_REQUEST_BYTES };
-        Ok(OpenCall { usage: usage.clone(), bytes: AtomicUsize::new(0), most_bytes })
+        Ok(OpenCall { usage: usage.clone(), bytes: AtomicUsize::new(0), most_bytes, is_stream })
     }
 }
 
@@ -102,6 +116,7 @@ impl OpenCall {
 impl Drop for OpenCall {
     fn drop(&mut self) {
         self.usage.calls.fetch_sub(1, Relaxed);
+        self.usage.streams.fetch_sub(self.is_stream.into(), Relaxed);
         self.usage.bytes.fetch_sub(*self.bytes.get_mut(), Relaxed);
     }
 }

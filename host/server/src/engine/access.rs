@@ -25,7 +25,7 @@ impl Engine {
     }
 
     pub(crate) fn tokens(&self) -> Vec<Token> {
-        let mut grants = self.keyring.select(|_| true);
+        let mut grants = self.keyring.select(|grant| grant.kind != Kind::Retired);
         grants.sort_by_key(|grant| (grant.created, grant.sha256));
         grants.iter().map(|grant| Token::from(&**grant)).collect()
     }
@@ -49,7 +49,8 @@ impl Engine {
 
     pub(crate) fn revoke(&mut self, ids: &[String], user: &str) -> Result<(), Error> {
         let ids = std::collections::BTreeSet::from_iter(ids);
-        let grants = self.keyring.select(|grant| ids.contains(&grant.id()));
+        let grants =
+            self.keyring.select(|grant| grant.kind != Kind::Retired && ids.contains(&grant.id()));
         if let Some(id) = ids.iter().find(|&&id| grants.iter().all(|grant| grant.id() != *id)) {
             return Err(Error::Invalid(format!(
                 "there is no token {id:?}; `heddle token list` lists them"
@@ -57,7 +58,16 @@ impl Engine {
         }
         for grant in grants {
             self.withdraw(&grant)?;
-            self.record(user, &format!("revoked {}", grant.title()))?;
+            let action = format!("revoked {}", grant.title());
+            match grant.kind {
+                // A node's name stays taken anyway, by the node's own record.
+                Kind::Relay => self.grant(
+                    Grant { kind: Kind::Retired, sha256: rand::random(), ..(*grant).clone() },
+                    user,
+                    &action,
+                )?,
+                _ => self.record(user, &action)?,
+            }
         }
         Ok(())
     }
@@ -87,7 +97,9 @@ impl Engine {
             return if is_repeat { Ok(()) } else { denied("that secret is in use".into()) };
         }
         // Whoever takes over a name is sent its tasks, with their owners' environments.
-        let holders = self.keyring.select(|grant| grant.kind == kind && grant.name == name);
+        let holders = self.keyring.select(|grant| {
+            grant.name == name && (grant.kind == kind || (is_relay && grant.kind == Kind::Retired))
+        });
         let is_taken =
             !holders.is_empty() || (!is_relay && self.cluster.node_named(&name).is_some());
         if is_taken && invitation.name.is_empty() {

@@ -219,6 +219,10 @@ impl Engine {
             .attempt_ended(id, Report { exit, stopped: report.stopped, age: report.age_ms });
     }
 
+    pub(crate) fn has_agents(&self) -> bool {
+        !self.agents.links.is_empty()
+    }
+
     pub(crate) fn detach(&mut self, session: Session) {
         if self.agents.links.get(&session.node).is_some_and(|link| link.session == session) {
             self.agents.links.remove(&session.node);

@@ -71,7 +71,8 @@ fn empty_cluster(config: &Config, clock: &Clock) -> Box<Cluster> {
 
 impl Engine {
     pub(crate) fn load(mut store: Store, config: Config, keyring: Keyring) -> store::Result<Self> {
-        let (clock, lineage) = (Clock::after(store.clock()?), store.lineage()?);
+        let (clock, lineage) =
+            (Clock::after(store.clock()?), store::policies::lineage(store.db())?);
         let mut cluster = empty_cluster(&config, &clock);
         let records = store.load(&mut cluster)?;
         keyring.reset(store.grants()?);
@@ -206,7 +207,7 @@ impl Engine {
         let records = self.store.load(&mut cluster)?;
         cluster.skip_ids(JobId(0), self.cluster.last_attempt());
         self.keyring.reset(self.store.grants()?);
-        self.policy.reset(self.store.lineage()?);
+        self.policy.reset(store::policies::lineage(self.store.db())?);
         self.cluster = cluster;
         self.agents.reset(records);
         self.launcher = Launcher::default();

@@ -2,13 +2,14 @@
 //! [`crate::swap`] does the slow part of a swap, on other threads.
 
 use std::{
+    collections::BTreeMap,
     sync::{Arc, Mutex, Weak},
     time::Duration,
 };
 
 use bytes::Bytes;
-use heddle_core::{Event, Instant, JobId, Name, Replay, Topics};
-use heddle_proto::{HeldJob, PolicyStatus, Swap};
+use heddle_core::{Event, Instant, JobId, Name, Refusal, Replay, Topics};
+use heddle_proto::{CallTimes, HeldJob, PolicyStatus, Swap};
 use heddle_sandbox::{Chain, Choice, Fault, Lineage, LoadError};
 use tokio::sync::Notify;
 
@@ -270,6 +271,13 @@ impl Engine {
             sha256: chain.main.program().sha256().into(),
             settings: chain.settings(),
             replaced: lineage.current().title(),
+            replaced_sha256: lineage.current().component_sha256(),
+            replaced_settings: self
+                .policy
+                .active
+                .as_ref()
+                .map(|(old, _)| old.settings())
+                .unwrap_or_default(),
             with: add_ons(&choice),
         };
         match &purpose {
@@ -332,17 +340,30 @@ impl Engine {
             });
         };
         let stats = chain.main.stats();
-        let illegal = stats.illegal_actions.into_iter();
+        let by_name = |counts: BTreeMap<Refusal, u64>| {
+            counts.into_iter().map(|(kind, n)| (<&str>::from(kind).into(), n)).collect()
+        };
+        let times = |(name, times): (&str, heddle_sandbox::CallTimes)| {
+            let mean_us = times.total.as_secs_f64() * 1e6 / times.calls.max(1) as f64;
+            (
+                name.into(),
+                CallTimes {
+                    calls: times.calls,
+                    mean_us,
+                    longest_us: times.longest.as_micros() as u64,
+                },
+            )
+        };
         Ok(PolicyStatus {
             name: choice.name,
             sha256: chain.main.program().sha256().into(),
             state: "running".into(),
             settings: chain.settings(),
             since: Some(*since),
-            illegal_actions: illegal.map(|(kind, n)| (<&str>::from(kind).into(), n)).collect(),
-            rounds: stats.rounds,
-            mean_round_us: stats.round_time.as_micros() as u64 / stats.rounds.max(1),
-            longest_round_us: stats.longest_round.as_micros() as u64,
+            illegal_actions: by_name(stats.illegal_actions),
+            refused_actions: by_name(stats.refused_actions),
+            calls: stats.calls.into_iter().map(times).collect(),
+            help: chain.help(),
             memory_bytes: stats.memory_bytes,
             dropped_lines: stats.dropped_lines,
             ..starting

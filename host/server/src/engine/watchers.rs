@@ -21,7 +21,10 @@ pub(super) struct Watchers {
 impl Watchers {
     pub(super) fn wait(&mut self, job: JobId, waiter: Waiter) {
         let waiters = self.waiters.entry(job).or_default();
-        waiters.retain(|waiter| !waiter.is_closed());
+        if waiters.len() == waiters.capacity() {
+            waiters.retain(|waiter| !waiter.is_closed());
+            waiters.reserve(waiters.len());
+        }
         waiters.push(waiter);
     }
 

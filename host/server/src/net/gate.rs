@@ -30,6 +30,7 @@ pub(crate) struct Gate {
     keyring: Keyring,
     /// Of the secret that the other hosts show.
     host_sha256: Option<Hash>,
+    own_user: String,
     admins: Vec<String>,
     admin_groups: Vec<String>,
     quotas: Quotas,
@@ -40,12 +41,14 @@ impl Gate {
         routes: Routes,
         keyring: Keyring,
         host_secret: Option<Secret>,
+        own_user: String,
         config: &Config,
     ) -> Self {
         Self {
             routes: routes.prepare(),
             keyring,
             host_sha256: host_secret.as_ref().map(Secret::sha256),
+            own_user,
             admins: config.admins.clone(),
             admin_groups: config.admin_groups.clone(),
             quotas: Quotas::new(config.requests),
@@ -62,12 +65,18 @@ impl Gate {
         };
         let right = Right::needed_for(request.uri().path());
         access::check(&caller, right)?;
+        let is_stream = matches!(
+            request.uri().path().strip_prefix("/heddle.v1.Jobs/"),
+            Some("Logs" | "List" | "History")
+        );
         let call = match (&caller, right) {
             (_, Right::Agent | Right::Member) => None,
             (Caller::Person(person), _) => {
-                Some(self.quotas.open(&person.owner.user, person.is_admin)?)
+                Some(self.quotas.open(&person.owner.user, person.is_admin, is_stream)?)
             }
-            (Caller::Machine(grant), _) => Some(self.quotas.open(&grant.title().into(), false)?),
+            (Caller::Machine(grant), _) => {
+                Some(self.quotas.open(&grant.title().into(), false, false)?)
+            }
         };
         let call = call.map(Arc::new);
         request.extensions_mut().insert(caller);
@@ -129,13 +138,13 @@ impl Gate {
         }
         peer.recognise(|| grant.title().into());
         let caller = match (grant.kind, vouch) {
-            // Otherwise whoever had a login node would have root on the host's machine.
-            (Kind::Relay, Some(vouch))
-                if vouch.user == "root" && !self.admins.contains(&vouch.user) =>
+            // Their tasks on the host's machine could read the store.
+            (Kind::Relay, Some(Vouch { user, .. }))
+                if !self.admins.contains(&user) && (user == "root" || user == self.own_user) =>
             {
-                return Err(Error::Denied(
-                    "a relay cannot speak for root, unless `admins` lists root".into(),
-                ));
+                return Err(Error::Denied(format!(
+                    "a relay cannot speak for {user}, unless the host's `admins` lists that name"
+                )));
             }
             (Kind::Relay, Some(vouch)) => {
                 self.person(Vouch { is_operator: false, ..vouch }, false)?

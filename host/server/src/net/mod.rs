@@ -13,7 +13,7 @@ use heddle_proto::{
     PROTOCOL,
     route::{UNTOUCHED_HEADER, VERSION_HEADER},
 };
-pub(crate) use relay::Relay;
+pub(crate) use relay::{Relay, Upstream};
 use tonic::{Status, body::Body, metadata::MetadataValue};
 
 use crate::Error;

@@ -1,13 +1,20 @@
 //! Passes local users' calls to the leader, and says whose each is. Login nodes and standbys do this.
 
-use std::time::Duration;
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
 
 use heddle_proto::{
     Vouch, account,
-    route::{Link, VOUCH_HEADER, root_cause},
+    route::{Link, Route, VOUCH_HEADER, root_cause},
 };
 use prost::Message;
-use tokio::{sync::watch, time::timeout};
+use tokio::{
+    sync::{OnceCell, watch},
+    time::timeout,
+};
 use tonic::{
     Status,
     body::Body,
@@ -21,9 +28,33 @@ use crate::Error;
 /// Longer than a fail-over.
 const PATIENCE: Duration = Duration::from_secs(6);
 
-/// The link to the leader, or why there is none for now.
+/// The way to the leader. Each user has a connection of their own, so that streams which one of them
+/// leaves unread cannot fill the others' window.
+pub(crate) struct Upstream {
+    route: Route,
+    links: Mutex<HashMap<u32, Arc<OnceCell<Link>>>>,
+}
+
+impl Upstream {
+    pub(crate) fn new(route: Route) -> Arc<Self> {
+        Self { route, links: Mutex::default() }.into()
+    }
+
+    async fn link(&self, uid: u32) -> Result<Link, Status> {
+        let link = self
+            .links
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .entry(uid)
+            .or_default()
+            .clone();
+        link.get_or_try_init(|| self.route.dial()).await.cloned()
+    }
+}
+
+/// The error says why there is no way for now.
 #[derive(Clone)]
-pub(crate) struct Relay(pub(crate) watch::Receiver<Result<Link, String>>);
+pub(crate) struct Relay(pub(crate) watch::Receiver<Result<Arc<Upstream>, String>>);
 
 pub(super) async fn vouch_for(uid: u32) -> Result<Vouch, Error> {
     let account = account::of(uid).await.map_err(Error::Accounts)?;
@@ -47,7 +78,8 @@ impl Relay {
         metadata.insert("te", MetadataValue::from_static("trailers"));
         *request.headers_mut() = metadata.into_headers();
         let _ = timeout(PATIENCE, async { self.0.wait_for(Result::is_ok).await.map(drop) }).await;
-        let link = self.0.borrow().clone().map_err(untouched)?;
+        let upstream = self.0.borrow().clone().map_err(untouched)?;
+        let link = upstream.link(uid).await?;
         let response =
             link.oneshot(request).await.map_err(|error| Status::unavailable(root_cause(&error)))?;
         Ok(response.map(Body::new))

@@ -19,8 +19,11 @@ const PAGE: u64 = 1_000;
 const MOST_ATTEMPTS: u32 = 100_000;
 const MOST_IDS: usize = 100_000;
 
-fn job_ids(ids: Vec<u64>) -> Result<Vec<JobId>, Error> {
+/// In order, and each once.
+fn job_ids(mut ids: Vec<u64>) -> Result<Vec<JobId>, Error> {
     SpecError::count("jobs named", ids.len(), 0, MOST_IDS)?;
+    ids.sort_unstable();
+    ids.dedup();
     Ok(ids.into_iter().map(JobId).collect())
 }
 
@@ -120,7 +123,7 @@ impl Jobs for Services {
                 read::jobs(db, include_ended, before, left.min(PAGE))?
             } else {
                 left = 0;
-                ids.drain(..).map(|id| read::job(db, id)).collect::<Result<_, _>>()?
+                read::fill_page(std::iter::from_fn(|| ids.pop()).map(|id| read::job(db, id)))?
             };
             left = left.saturating_sub(jobs.len() as u64);
             Ok(jobs.last().map(|job| job.id).map(|lowest| (JobPage { jobs }, lowest)))

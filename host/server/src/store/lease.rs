@@ -64,7 +64,7 @@ impl Lease {
             WHERE holder IS NULL OR holder = ?1 OR beat = ?3";
         db.all(sql, params![*id, *address, lapsed], |_| Ok(()))?;
         let lease = db.one("SELECT * FROM lease", &[], |row| {
-            let is_ours = row.get::<String>("holder")? == *id;
+            let is_ours = row.get::<Option<String>>("holder")?.as_ref() == Some(id);
             Ok((
                 row.get("beat")?,
                 if is_ours { Leader::This } else { Leader::Other(row.get("address")?) },
@@ -77,5 +77,15 @@ impl Lease {
         let hosts = db.all(sql, &[], |row| row.at(0))?;
         self.db = Some(db);
         Ok((leader, hosts))
+    }
+
+    /// Spares the next leader the wait.
+    pub(crate) fn release(&mut self) {
+        let (Some(db), id) = (self.db.take(), &self.holder.id) else { return };
+        let release = move || {
+            db.all("UPDATE lease SET holder = NULL WHERE holder = ?", params![*id], |_| Ok(()))
+        };
+        // This may be inside a runtime, where the call could not block.
+        std::thread::scope(|scope| _ = std::thread::Builder::new().spawn_scoped(scope, release));
     }
 }

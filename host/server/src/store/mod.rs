@@ -7,7 +7,7 @@ mod gangs;
 pub(crate) mod lease;
 mod load;
 mod open;
-mod policies;
+pub(crate) mod policies;
 mod postgres;
 mod queues;
 pub(crate) mod read;

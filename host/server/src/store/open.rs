@@ -110,6 +110,15 @@ impl Location {
             cause: format!("{cause}{}", url.advice()),
         };
         let db = postgres::connect(url, "heddle setup", PATIENCE).map_err(unreachable)?;
+        let encoding: String = db
+            .value("SELECT current_setting('server_encoding')", &[])
+            .map_err(|error| self.error(error))?;
+        if !matches!(&*encoding, "UTF8" | "SQL_ASCII") {
+            let cause = format!(
+                "its encoding is {encoding}, which cannot hold every name; make one with `createdb -E UTF8 -T template0`"
+            );
+            return Err(OpenError::Unusable { place: self.place(), cause });
+        }
         let create = || {
             // Hosts that start together take turns. The number is arbitrary.
             db.write("SELECT pg_advisory_xact_lock(1214604396)", &[])?;

@@ -6,11 +6,19 @@ use heddle_sandbox::{Fault, Lineage};
 
 use super::{
     Store,
-    db::{Result, params},
+    db::{Db, Result, params},
     value::Json,
 };
 
 const FAULTS_KEPT: u32 = 50;
+
+pub(crate) fn lineage(db: &Db) -> Result<Lineage> {
+    Ok(db.value::<Json<_>>("SELECT lineage FROM host", &[])?.0)
+}
+
+pub(crate) fn component(db: &Db, sha256: &str) -> Result<Option<Vec<u8>>> {
+    db.one("SELECT data FROM components WHERE sha256 = ?", params![sha256], |row| row.at(0))
+}
 
 impl Store {
     /// Also drops the files that the lineage no longer needs.
@@ -25,20 +33,11 @@ impl Store {
         })
     }
 
-    pub(crate) fn lineage(&self) -> Result<Lineage> {
-        Ok(self.db.value::<Json<_>>("SELECT lineage FROM host", &[])?.0)
-    }
-
     pub(crate) fn save_component(&self, sha256: &str, data: &[u8]) -> Result<()> {
         self.db.write(
             "INSERT INTO components VALUES (?, ?) ON CONFLICT DO NOTHING",
             params![sha256, data],
         )
-    }
-
-    pub(crate) fn component(&self, sha256: &str) -> Result<Option<Vec<u8>>> {
-        self.db
-            .one("SELECT data FROM components WHERE sha256 = ?", params![sha256], |row| row.at(0))
     }
 
     pub(crate) fn start_policy(&self) -> Result<Option<String>> {

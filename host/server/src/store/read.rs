@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use heddle_core::{AskId, AttemptId, Ending, JobId, Outcome, Progress, Verdict};
 use heddle_proto::{self as proto, JobState, TaskCounts};
+use prost::Message;
 
 use super::{
     db::{Db, Result, Row, SqlError, params},
@@ -11,6 +12,7 @@ use super::{
 };
 use crate::Error;
 
+const PAGE_BYTES: usize = 256 << 10;
 /// Ids past this cannot be stored, so no job has one.
 const LAST_ID: u64 = (1 << 42) - 1;
 
@@ -121,14 +123,44 @@ pub(crate) fn job(db: &Db, id: JobId) -> Result<proto::Job, Error> {
         .ok_or(Error::UnknownJob(id))
 }
 
-/// Newest first.
+/// Takes items until they fill a page, however few that is.
+pub(crate) fn fill_page<T: Message, E>(
+    items: impl Iterator<Item = Result<T, E>>,
+) -> Result<Vec<T>, E> {
+    let (mut page, mut bytes) = (Vec::new(), 0);
+    for item in items {
+        let item = item?;
+        bytes += item.encoded_len();
+        page.push(item);
+        if bytes > PAGE_BYTES {
+            break;
+        }
+    }
+    Ok(page)
+}
+
+/// Newest first. It gives fewer than `limit` if they are large.
 pub(crate) fn jobs(db: &Db, ended_too: bool, before: u64, limit: u64) -> Result<Vec<proto::Job>> {
-    let sql = if ended_too {
-        summaries!("WHERE id < ? ORDER BY id DESC LIMIT ?")
-    } else {
-        summaries!("WHERE ended IS NULL AND id < ? ORDER BY id DESC LIMIT ?")
+    macro_rules! page {
+        ($rest:literal) => {
+            (
+                concat!("SELECT length(labels) + length(parents) FROM jobs ", $rest),
+                summaries!($rest),
+            )
+        };
+    }
+    let (sizes, sql) = match ended_too {
+        true => page!("WHERE id < ? ORDER BY id DESC LIMIT ?"),
+        false => page!("WHERE ended IS NULL AND id < ? ORDER BY id DESC LIMIT ?"),
     };
-    db.all(sql, params![before.min(LAST_ID), limit], summary)
+    let (before, mut bytes) = (before.min(LAST_ID), 0);
+    let sizes = db.all(sizes, params![before, limit], |row| row.at::<usize>(0))?.into_iter();
+    let fitting = sizes.take_while(|size| {
+        bytes += size;
+        bytes - size <= PAGE_BYTES
+    });
+    let fitting = fitting.count();
+    db.all(sql, params![before, fitting], summary)
 }
 
 /// Newest first, and none that was submitted before `since`.
@@ -155,11 +187,12 @@ pub(crate) fn past_jobs(
             stages.map(|(position, (stage, _))| past_stage(AskId::new(id, position), stage));
         Ok(proto::PastJob { job: Some(job), groups, stages: stages.collect::<Result<_>>()? })
     };
-    jobs(db, true, before, limit)?
-        .into_iter()
-        .take_while(|job| job.submitted >= since)
-        .map(past_job)
-        .collect()
+    fill_page(
+        jobs(db, true, before, limit)?
+            .into_iter()
+            .take_while(|job| job.submitted >= since)
+            .map(past_job),
+    )
 }
 
 fn stage_status(stage: proto::Stage, p: Progress) -> proto::StageStatus {

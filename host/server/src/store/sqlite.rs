@@ -70,7 +70,8 @@ pub(super) fn open_writer(path: &Path) -> Result<Db, OpenError> {
         |cause: &dyn ToString| OpenError::Unusable { place: place(), cause: cause.to_string() };
     let damaged =
         |cause: &str| OpenError::Damaged { place: place(), cause: cause.replace('\n', " ") };
-    match fs::metadata(path) {
+    // SQLite would not say why it cannot open it.
+    match fs::File::options().read(true).write(true).open(path).and_then(|file| file.metadata()) {
         Ok(file) if file.len() == 0 => return Err(damaged("it is empty")),
         Ok(_) => {}
         Err(error) if error.kind() == io::ErrorKind::NotFound => {

@@ -39,6 +39,12 @@ impl FromStr for Url {
                     .into(),
             );
         }
+        if start.matches('@').count() > 1 {
+            return Err(
+                "the store's URL has two @; in a password, write it as %40, or use PGPASSWORD"
+                    .into(),
+            );
+        }
         // The driver knows neither `sslrootcert` nor the modes that check a certificate.
         let (mut mode, mut authority, mut rest) = (None, None, Vec::new());
         for pair in query.split('&').filter(|pair| !pair.is_empty()) {

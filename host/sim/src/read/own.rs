@@ -30,6 +30,7 @@ struct File {
     #[serde(deserialize_with = "field::duration")]
     restart_cost: Millis,
     shuffle_nodes: bool,
+    restart_policy: Vec<Restart>,
     stragglers: Option<Spanned<Stragglers>>,
     failures: Option<Spanned<Failures>>,
     node: Vec<Spanned<NodeTable>>,
@@ -38,6 +39,9 @@ struct File {
     rule: Vec<RuleTable>,
     job: Vec<Spanned<JobTable>>,
 }
+
+#[derive(Deserialize)]
+struct Restart(#[serde(deserialize_with = "field::duration")] Millis);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -95,6 +99,8 @@ struct JobTable {
     #[serde(deserialize_with = "field::duration")]
     deadline: Option<Millis>,
     hard: bool,
+    #[serde(rename = "cancel-after", deserialize_with = "field::duration")]
+    cancel_after: Option<Millis>,
     after: Words,
     count: Option<usize>,
     #[serde(deserialize_with = "field::duration")]
@@ -283,6 +289,7 @@ fn stages(tables: Vec<StageTable>) -> Result<(Vec<StageSpec>, Vec<Work>), String
 struct Jobs {
     list: Vec<Job>,
     ids: HashMap<Name, JobId>,
+    cancellations: BTreeMap<Name, Millis>,
     stages: usize,
     tasks: u64,
 }
@@ -326,6 +333,7 @@ impl Jobs {
             if self.ids.insert(name.clone(), JobId(self.list.len() as u64 + 1)).is_some() {
                 return Err(format!("two jobs are named {name:?}"));
             }
+            self.cancellations.extend(table.cancel_after.map(|time| (name.clone(), time)));
             let submit = table.submit + copy * table.every;
             let spec =
                 JobSpec { deadline: table.deadline.map(|time| submit + time), ..spec.clone() };
@@ -384,6 +392,8 @@ pub(super) fn read(text: &str, options: Options) -> Result<Workload, ReadError> 
         queues,
         model,
         jobs: jobs.list,
+        cancellations: jobs.cancellations,
+        restarts: file.restart_policy.iter().map(|restart| restart.0).collect(),
         notes: notes.into_iter().collect(),
         ..Workload::default()
     })

@@ -8,7 +8,7 @@ use super::{
     group::{GroupId, ROOT},
     standing::{minus, plus, times},
 };
-use crate::{Ask, AskId, JobId, Order, lanes::Entry};
+use crate::{Ask, AskId, JobId, Order, backlog, lanes::Entry};
 
 /// Only a job's first few waiting stages are ordered by its use, and the rest go last. That bounds
 /// the work after each start in a job of very many stages.
@@ -45,7 +45,7 @@ impl<S: Sharing> Teams<S> {
         // The job comes again when its queue's order may have changed.
         if before != line {
             for ask in waiting.iter().filter_map(|ask| self.asks.get(ask)) {
-                let entry = Entry { pending: 0, ..Entry::new(Default::default(), ask, None) };
+                let entry = Entry { pending: 0, ..backlog::entry(Default::default(), ask, None) };
                 self.groups.file(before, ask.id, entry);
             }
             for (line, sign) in [(before, -1), (line, 1)] {
@@ -129,7 +129,7 @@ impl<S: Sharing> Teams<S> {
                 standing.part().0.to_bits()
             }
         };
-        let entry = Entry::new((Reverse(ask.priority), key), ask, None);
+        let entry = backlog::entry((Reverse(ask.priority), key), ask, None);
         self.groups.file(job.line, ask.id, entry);
     }
 

@@ -10,9 +10,9 @@ use std::{
 
 use rustc_hash::FxHashMap;
 
-use crate::{AccountId, Ask, AskId, JobId, Millis, ShapeId};
+use crate::{AccountId, AskId, JobId, Millis, ShapeId};
 
-pub(crate) const UNLIMITED: Millis = Millis::MAX;
+pub const UNLIMITED: Millis = Millis::MAX;
 
 /// What a task's length is taken to be, when it would pass a reservation.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -24,46 +24,42 @@ pub enum Basis {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Length {
+pub struct Length {
     limit: Millis,
     /// Never more than the limit.
     expected: Millis,
 }
 
 impl Length {
-    pub(crate) fn on(self, basis: Basis) -> Millis {
+    pub fn new(time_limit: Option<Millis>, expected: Option<Millis>) -> Self {
+        let limit = time_limit.unwrap_or(UNLIMITED);
+        Self { limit, expected: expected.unwrap_or(limit).min(limit) }
+    }
+
+    pub fn on(self, basis: Basis) -> Millis {
         if basis == Basis::Limits { self.limit } else { self.expected }
     }
 }
 
 /// Lower keys go first, and equal keys in order of arrival.
-pub(crate) type Place<K> = (K, AskId);
+pub type Place<K> = (K, AskId);
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Entry<K> {
-    pub(crate) key: K,
-    pub(crate) job: JobId,
-    pub(crate) shape: ShapeId,
-    pub(crate) account: AccountId,
-    pub(crate) length: Length,
-    pub(crate) pending: u32,
-}
-
-impl<K> Entry<K> {
-    pub(crate) fn new(key: K, ask: &Ask, expected: Option<Millis>) -> Self {
-        let limit = ask.time_limit.unwrap_or(UNLIMITED);
-        let length = Length { limit, expected: expected.unwrap_or(limit).min(limit) };
-        let Ask { job, shape, account, pending, .. } = *ask;
-        Self { key, job, shape, account, length, pending }
-    }
+pub struct Entry<K> {
+    pub key: K,
+    pub job: JobId,
+    pub shape: ShapeId,
+    pub account: AccountId,
+    pub length: Length,
+    pub pending: u32,
 }
 
 /// How many asks of each shape have each length, to tell at once if none can fit a gap.
 #[derive(Default)]
-pub(crate) struct Lengths(BTreeMap<(ShapeId, Millis), u32>);
+pub struct Lengths(BTreeMap<(ShapeId, Millis), u32>);
 
 impl Lengths {
-    pub(crate) fn count<K>(&mut self, entry: &Entry<K>, change: i32) {
+    pub fn count<K>(&mut self, entry: &Entry<K>, change: i32) {
         let key = (entry.shape, entry.length.expected);
         let count = self.0.entry(key).or_default();
         *count = count.saturating_add_signed(change);
@@ -72,18 +68,18 @@ impl Lengths {
         }
     }
 
-    pub(crate) fn has_several_shapes(&self) -> bool {
+    pub fn has_several_shapes(&self) -> bool {
         self.0.keys().next().map(|key| key.0) != self.0.keys().next_back().map(|key| key.0)
     }
 
-    pub(crate) fn any_within(&self, shape: ShapeId, within: Millis) -> bool {
+    pub fn any_within(&self, shape: ShapeId, within: Millis) -> bool {
         self.0.range((shape, 0)..=(shape, within)).next().is_some()
     }
 }
 
 /// The maps are flat, so that a policy can afford one of these for each user of each queue.
 /// A place of `None` is only ever the start of a range.
-pub(crate) struct Lanes<K> {
+pub struct Lanes<K> {
     entries: FxHashMap<AskId, Entry<K>>,
     asks: BTreeMap<(ShapeId, AccountId, Option<Place<K>>), Length>,
     /// The first ask of each lane that is not parked.
@@ -101,12 +97,12 @@ impl<K> Default for Lanes<K> {
 }
 
 impl<K: Ord + Copy> Lanes<K> {
-    pub(crate) fn get(&self, ask: AskId) -> Option<&Entry<K>> {
+    pub fn get(&self, ask: AskId) -> Option<&Entry<K>> {
         self.entries.get(&ask)
     }
 
     /// Adds or moves the ask, or drops it if none of its tasks is pending. Gives its old entry.
-    pub(crate) fn set(&mut self, ask: AskId, entry: Entry<K>) -> Option<Entry<K>> {
+    pub fn set(&mut self, ask: AskId, entry: Entry<K>) -> Option<Entry<K>> {
         if let Some(old) = self.entries.get_mut(&ask).filter(|_| entry.pending > 0)
             && *old == (Entry { pending: old.pending, ..entry })
         {
@@ -125,7 +121,7 @@ impl<K: Ord + Copy> Lanes<K> {
         old
     }
 
-    pub(crate) fn remove(&mut self, ask: AskId) -> Option<Entry<K>> {
+    pub fn remove(&mut self, ask: AskId) -> Option<Entry<K>> {
         let entry @ Entry { key, shape, account, .. } = self.entries.remove(&ask)?;
         let place = Some((key, ask));
         self.asks.remove(&(shape, account, place));
@@ -135,17 +131,17 @@ impl<K: Ord + Copy> Lanes<K> {
         Some(entry)
     }
 
-    pub(crate) fn is_parked(&self, entry: &Entry<K>) -> bool {
+    pub fn is_parked(&self, entry: &Entry<K>) -> bool {
         self.parked.contains(&(entry.account, entry.shape))
     }
 
-    pub(crate) fn park(&mut self, shape: ShapeId, account: AccountId) {
+    pub fn park(&mut self, shape: ShapeId, account: AccountId) {
         self.parked.insert((account, shape));
         self.move_head(shape, account, self.head(shape, account), None);
     }
 
     /// Gives the shapes of the account's lanes that were parked.
-    pub(crate) fn ease(&mut self, account: AccountId) -> Vec<ShapeId> {
+    pub fn ease(&mut self, account: AccountId) -> Vec<ShapeId> {
         let lanes = self.parked.extract_if((account, 0)..=(account, ShapeId::MAX), |_| true);
         let shapes: Vec<_> = lanes.map(|(_, shape)| shape).collect();
         for &shape in &shapes {
@@ -176,7 +172,7 @@ impl<K: Ord + Copy> Lanes<K> {
     }
 
     /// The shape's first ask that is not parked.
-    pub(crate) fn first_of(&self, shape: ShapeId) -> Option<Place<K>> {
+    pub fn first_of(&self, shape: ShapeId) -> Option<Place<K>> {
         self.heads_of(shape).next().map(|(place, _)| place)
     }
 
@@ -198,18 +194,18 @@ impl<K: Ord + Copy> Lanes<K> {
     }
 
     /// The first ask of each shape, in order.
-    pub(crate) fn firsts(&self) -> impl Iterator<Item = (Place<K>, ShapeId)> {
+    pub fn firsts(&self) -> impl Iterator<Item = (Place<K>, ShapeId)> {
         self.firsts.iter().copied()
     }
 
     /// The first ask of each lane, parked or not.
-    pub(crate) fn all_heads(&self) -> impl Iterator<Item = Place<K>> {
+    pub fn all_heads(&self) -> impl Iterator<Item = Place<K>> {
         let parked = self.parked.iter().filter_map(|&(account, shape)| self.head(shape, account));
         self.heads.iter().filter_map(|(_, place, _)| *place).chain(parked)
     }
 
     /// The shape's first ask after `after` that ends `within` the time, with its length.
-    pub(crate) fn next(
+    pub fn next(
         &self,
         shape: ShapeId,
         after: Option<Place<K>>,
