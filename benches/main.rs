@@ -54,7 +54,15 @@ const BENCHMARKS: &[Benchmark] = &[
     alone("capacity-1000", || microseconds("capacity", MANY_QUEUES)),
     alone("fair-10", || microseconds("fair", FEW_QUEUES)),
     alone("fair-1000", || microseconds("fair", MANY_QUEUES)),
+    written_in("starter-rust", || placement::starter("rust")),
+    written_in("starter-c", || placement::starter("c")),
+    written_in("starter-python", || placement::starter("python")),
+    written_in("starter-javascript", || placement::starter("javascript")),
 ];
+
+const fn written_in(name: &'static str, measure: fn() -> Result<f64>) -> Benchmark {
+    Benchmark { name, unit: "tasks/s", measure, peers: &[] }
+}
 
 const fn alone(name: &'static str, measure: fn() -> Result<f64>) -> Benchmark {
     Benchmark { name, unit: "µs", measure, peers: &[] }

@@ -1,8 +1,8 @@
 //! The core and a sandboxed policy alone, on a large cluster that stays nearly full.
 
-use std::{sync::Arc, time::Instant};
+use std::{process::Command, sync::Arc, time::Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use heddle_core::{
     AttemptId, Cluster, Effect, Exit, JobSpec, Name, NodeSpec, Owner, QueueFile, QueueTable,
     QueueTree, Report, Resources, StageSpec, units,
@@ -85,8 +85,31 @@ impl Bench {
     }
 }
 
+pub(crate) fn microseconds(built_in: &str, load: Load) -> Result<f64> {
+    measure(Source::BuiltIn(built_in), load)
+}
+
+/// Placements a second under a language's starter, as `heddle policy new` writes it.
+pub(crate) fn starter(language: &str) -> Result<f64> {
+    let output = |command: &mut Command| {
+        let output = command.output()?;
+        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        Ok(String::from_utf8(output.stdout)?.trim().to_owned())
+    };
+    let tools = output(&mut Command::new(concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/../../scripts/policy-tools"
+    )))?;
+    let (folder, heddle) = (tempfile::tempdir()?, env!("CARGO_BIN_EXE_heddle"));
+    output(Command::new(heddle).args(["policy", "new", "--lang", language]).arg(folder.path()))?;
+    let path = output(
+        Command::new(heddle).args(["policy", "build"]).arg(folder.path()).env("PATH", tools),
+    )?;
+    Ok(1e6 / measure(Source::Component(&std::fs::read(path)?), ONE_QUEUE)?)
+}
+
 /// The time for each placement, with the submission and the end that go with it.
-pub(crate) fn microseconds(policy: &str, load: Load) -> Result<f64> {
+fn measure(policy: Source<'_>, load: Load) -> Result<f64> {
     let mut random = StdRng::seed_from_u64(1);
     let mut cluster = Box::<Cluster>::default();
     let kinds = [
@@ -122,9 +145,7 @@ pub(crate) fn microseconds(policy: &str, load: Load) -> Result<f64> {
         let owner = Owner { user: user.to_string().into(), groups: Vec::new() };
         (owner.into(), queue_name(user % load.queues).into())
     });
-    let policy = Sandbox::new(Limits::default())?
-        .compile(Source::BuiltIn(policy))?
-        .start(&Settings::new())?;
+    let policy = Sandbox::new(Limits::default())?.compile(policy)?.start(&Settings::new())?;
     let mut bench = Bench {
         waiting: load.waiting,
         cluster,

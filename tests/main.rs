@@ -1,6 +1,7 @@
 //! End to end: the real binary, real processes and real components.
 #![allow(clippy::unwrap_used, clippy::panic, reason = "test helpers")]
 
+mod authoring;
 mod bad_input;
 mod containers;
 mod deadlines;

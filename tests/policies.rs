@@ -166,20 +166,3 @@ fn a_paused_host_blames_no_policy() {
     assert_eq!(faults(&site), [] as [Value; 0]);
     site.ok(&format!("cancel {id}"));
 }
-
-#[test]
-fn policy_build_makes_a_component_that_schedules() {
-    let (site, root) = (site(""), concat!(env!("CARGO_MANIFEST_DIR"), "/../.."));
-    let toolchain =
-        std::process::Command::new(format!("{root}/scripts/wasm-toolchain")).output().unwrap();
-    let path = format!("{}:{}", text(&toolchain.stdout).trim(), std::env::var("PATH").unwrap());
-    let mut build = site.command(&format!("policy build '{root}/plugins/fifo'"));
-    build
-        .env("PATH", path)
-        .env("CARGO_TARGET_DIR", concat!(env!("CARGO_TARGET_TMPDIR"), "/policy"));
-    let output = build.output().unwrap();
-    assert!(output.status.success(), "{}", text(&output.stderr));
-    site.ok(&format!("policy set '{}'", text(&output.stdout).trim()));
-    site.ok("run -- true");
-    site.fails("policy build home", "no Cargo.toml, policy.py");
-}

@@ -81,6 +81,8 @@ fn finding(rule: Rule, Verdict { failure, illegal_actions }: Verdict) -> Result<
 
 impl CheckCommand {
     pub(crate) fn run(self, json: bool) -> Result<()> {
+        // It runs hundreds of times. What it printed before a fault is shown with that.
+        let _quiet = tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::new());
         let sandbox = policy::sandbox(
             daemon::read_config(&heddle_client::home()?, self.config.clone())?.policy,
         )?;

@@ -6,6 +6,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{
     Constraint, Name, Node, NodeId, NodeSpec, NodeState,
+    node::USER,
     packing::Mix,
     pool::{Pool, PoolId, Rank},
     resources::Room,
@@ -13,6 +14,8 @@ use crate::{
 
 /// Past this many nodes, searching a pool is cheaper than trying each node that gained room.
 const GROWTH_KEPT: usize = 256;
+/// Each costs a little at every start and end.
+const PLAIN_POOLS_KEPT: u32 = 4;
 
 #[derive(Default)]
 pub(crate) struct Fleet {
@@ -20,6 +23,7 @@ pub(crate) struct Fleet {
     names: FxHashMap<Name, NodeId>,
     pub(crate) pools: Vec<Pool>,
     pool_ids: FxHashMap<Box<[Constraint]>, PoolId>,
+    plain_pools: u32,
     /// The nodes that gained room most recently, and how often any ever has.
     grown: VecDeque<NodeId>,
     pub(crate) growth: u64,
@@ -130,8 +134,10 @@ impl Fleet {
             for node in self.nodes.iter_mut().filter(|node| node.state == NodeState::Ready) {
                 enrol(node, id, &mut pool);
             }
-            // Nearly every job uses the pool of all nodes, so it is built once and kept.
-            pool.users = u32::from(constraints.is_empty());
+            // Nearly every job may use all the nodes that its user may, so such pools are kept.
+            let is_plain = matches!(constraints, [only] if *only.key == *USER);
+            pool.users = u32::from(is_plain && self.plain_pools < PLAIN_POOLS_KEPT);
+            self.plain_pools += pool.users;
             self.pools[id.0] = pool;
             self.pool_ids.insert(constraints.into(), id);
             id

@@ -21,6 +21,11 @@ pub(crate) struct Output {
     printed: (u64, u64),
 }
 
+/// Quotes are harmless in a log, and tracebacks are full of them.
+fn escaped(line: &str) -> String {
+    line.chars().flat_map(|c| c.escape_debug().skip(matches!(c, '"' | '\'').into())).collect()
+}
+
 impl Output {
     pub(crate) fn new(limit: u64) -> Self {
         Self { limit, ..Self::default() }
@@ -34,7 +39,7 @@ impl Output {
         // Each line has a cost of its own, so that empty ones are not free.
         self.printed.1 += line.len() as u64 + 64;
         if self.printed.1 <= self.limit {
-            tracing::info!(target: "policy", policy = ?self.policy, "{}", line.escape_debug());
+            tracing::info!(target: "policy", policy = ?self.policy, "{}", escaped(&line));
         } else {
             self.dropped_lines += 1;
         }

@@ -454,7 +454,7 @@ impl Simulation<'_> {
             Some(ask) => self.policy.main.explain(ask.job()),
             None => Ok(None),
         });
-        let nodes_down = || "the nodes that they need stayed down".into();
+        let nodes_down = || "the host lets none of them start".into();
         match reason {
             Ok(reason) => RunError::Stuck {
                 jobs: self.cluster.job_count(),

@@ -1,5 +1,7 @@
 """Heddle's interface under short names, and defaults for the calls that a policy may leave out."""
 
+from functools import cache
+
 import wit_world
 from componentize_py_types import Err
 from wit_world.imports import cluster, lines, types, units
@@ -20,17 +22,25 @@ def manifest(
     return types.Manifest(name, summary, list(settings), topics, abilities)
 
 
-def start(ask: int) -> cluster.Refusal | None:
-    """Starts one of the ask's tasks, or its gang. Gives the refusal if there is one."""
+def start(ask: types.Ask) -> int | cluster.Refusal:
+    """Starts one of the ask's tasks, or its gang. Gives how many started, or why none did."""
     try:
-        cluster.place(ask, cluster.Target_Pack(), 1, None)
+        count = ask.pending if ask.gang else 1
+        return len(cluster.place(ask.id, cluster.Target_Pack(), count, None))
     except Err as error:
         refusal: cluster.Refusal = error.value
         return refusal
-    return None
 
 
-class Policy(wit_world.WitWorld):
+class _OneInstance(type(wit_world.WitWorld)):  # type: ignore[misc]
+    """componentize-py calls the class anew for each call, which would lose what is kept on `self`."""
+
+    @cache  # noqa: B019
+    def __call__(cls) -> object:
+        return super().__call__()
+
+
+class Policy(wit_world.WitWorld, metaclass=_OneInstance):
     """Name your subclass WitWorld, and give it `describe`, `observe` and `schedule`."""
 
     settings: dict[str, str]

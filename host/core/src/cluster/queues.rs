@@ -204,6 +204,10 @@ impl Cluster {
         if self.ledger.limits_running_jobs(job.seat) {
             self.needs_round = true;
             self.asks_of(id).for_each(|ask| self.touch(ask));
+            // It may have taken the place of a waiter, for which nothing is held meanwhile.
+            if self.ledger.is_holding_back() {
+                self.ease(None);
+            }
         }
     }
 }

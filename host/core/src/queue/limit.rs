@@ -58,6 +58,8 @@ pub(super) struct Waiter {
     ask: AskId,
     priority: i32,
     need: Amounts,
+    /// Its seat, if its job had not begun when it was refused.
+    yet_to_begin: Option<Seat>,
     passed: Amounts,
     is_holding: bool,
 }
@@ -107,7 +109,16 @@ impl Ledger {
 
     /// How many such tasks may start now, which is at least a whole gang.
     pub(crate) fn allowance(&self, charge: Charge) -> Result<u32, Limit> {
-        let holder = |scope| self.waiters.get(&scope).filter(|waiter| waiter.is_holding);
+        // One that waits for running jobs to end must not hold those up.
+        let is_full = |scope| {
+            self.caps(scope).running_jobs.is_some_and(|most| self.tally(scope).running_jobs >= most)
+        };
+        let may_begin = |waiter: &Waiter| {
+            waiter.yet_to_begin.is_none_or(|seat| !self.scopes(seat).any(is_full))
+        };
+        let holder = |scope| {
+            self.waiters.get(&scope).filter(|waiter| waiter.is_holding && may_begin(waiter))
+        };
         // Two waiters must not hold each other up.
         let is_holder = |scope| holder(scope).is_some_and(|waiter| waiter.need == charge.need());
         let is_free =
@@ -185,7 +196,9 @@ impl Ledger {
         self.refused.entry(limit.scope).or_default().extend(accounts);
         if matches!(limit.kind, Kind::Amount { .. }) && self.never_allows(charge).is_none() {
             let (priority, need) = (charge.priority, charge.need());
-            let waiter = Waiter { ask, priority, need, passed: [0; 3], is_holding: false };
+            let yet_to_begin = charge.is_first.then_some(charge.seat);
+            let waiter =
+                Waiter { ask, priority, need, yet_to_begin, passed: [0; 3], is_holding: false };
             // One that nothing has passed is only in line, and gives way to a larger one.
             let first = self.waiters.entry(limit.scope).or_insert(waiter);
             if first.passed == [0; 3] && (priority, need) > (first.priority, first.need) {
@@ -220,6 +233,10 @@ impl Ledger {
             }
         }
         is_met
+    }
+
+    pub(crate) fn is_holding_back(&self) -> bool {
+        self.waiters.values().any(|waiter| waiter.is_holding)
     }
 
     /// The ask no longer waits. Returns whether it was a waiter.

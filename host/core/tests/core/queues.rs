@@ -280,3 +280,25 @@ fn a_limit_is_held_back_for_a_large_task_only_if_the_cluster_could_then_fit_it()
         assert_eq!(small, expected);
     }
 }
+
+#[test]
+fn nothing_is_held_back_for_a_job_that_must_wait_for_the_running_ones_to_end() {
+    let mut rig = Rig::with_cpus(&[16]);
+    rig.set_queues(r#"queue = [{ name = "q", maximum = { cpus = 2 }, max-running-jobs = 2 }]"#);
+    let small = rig.submit_as("ada", "q", array(100));
+    let (other, large) =
+        (rig.submit_as("ada", "q", array(100)), rig.submit_as("ada", "q", cpus(2)));
+    let place_one = |rig: &mut Rig, ask| {
+        rig.step(|cluster| cluster.place(ask, &Target::Pack, 1, None)).map(|started| started[0])
+    };
+    let mut running = place_one(&mut rig, small).unwrap();
+    assert_eq!(rig.place(large), Err(Refusal::OverLimit));
+    let passing = place_one(&mut rig, small).unwrap();
+    rig.exit(passing, 0);
+    let second = place_one(&mut rig, other).unwrap();
+    rig.exit(second, 0);
+    for _ in 0..10 {
+        rig.exit(running, 0);
+        running = place_one(&mut rig, small).unwrap();
+    }
+}

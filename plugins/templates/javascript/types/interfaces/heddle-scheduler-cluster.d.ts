@@ -5,7 +5,7 @@ declare module 'heddle:scheduler/cluster@0.1.0' {
    */
   export function openings(): Array<Opening>;
   /**
-   * Starts up to `at-most` tasks; a gang starts whole or not at all.
+   * Starts up to `at-most` tasks. A gang starts whole or not at all, so for one, `at-most` must cover it.
    * `expected` stands in for the time limit when the host checks this round's reservations.
    *
    * @throws {Error & { payload: Refusal }} The error of the result, as the `payload` of the thrown error.

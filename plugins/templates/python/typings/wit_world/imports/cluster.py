@@ -114,7 +114,7 @@ def openings() -> List[Opening]:
     raise NotImplementedError
 def place(ask: int, to: Target, at_most: int, expected: Optional[int]) -> List[Started]:
     """
-    Starts up to `at-most` tasks; a gang starts whole or not at all.
+    Starts up to `at-most` tasks. A gang starts whole or not at all, so for one, `at-most` must cover it.
     `expected` stands in for the time limit when the host checks this round's reservations.
     
     Raises: `componentize_py_types.Err(wit_world.imports.cluster.Refusal)`
