@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use heddle_client::Client;
+use heddle_client::{Client, master::MasterLink};
 use heddle_proto::{self as proto, JobSpec, JobState, ListRequest, Stage};
 use tokio::{
     process::{Child, Command},
@@ -190,5 +190,33 @@ pub(crate) fn run_command() -> Result<f64> {
             Ok(())
         };
         median_millis(run).await
+    })
+}
+
+/// From a master's call to its answer with the grant. The master is a shell that lends its credential.
+pub(crate) fn grant() -> Result<f64> {
+    on_site(async |site| {
+        let script = "echo $HEDDLE_MASTER > draft; mv draft credential; while [ -e marks ]; do sleep 1; done";
+        let mut job = site.job(&["/bin/sh", "-c", script], 1, "none");
+        job.stages[0].master = Some(Default::default());
+        site.client.submit(job).await?;
+        let path = site.home.path().join("credential");
+        while !path.exists() {
+            tokio::time::sleep(IDLE_GAP).await;
+        }
+        let link = MasterLink::new(site.home.path().into(), std::fs::read_to_string(path)?.trim());
+        let link = link.context("no credential")?;
+        link.call(&Default::default(), async |host, hello| host.register(hello).await).await?;
+        let next = std::cell::RefCell::new(proto::AllocateRequest::default());
+        median_millis(async || {
+            let asks = vec![proto::Ask { count: 1, ..Default::default() }];
+            let request = proto::AllocateRequest { asks, wait_ms: 10_000, ..next.take() };
+            let answer = link.call(&request, async |host, all| host.allocate(all).await).await?;
+            ensure!(answer.granted.len() == 1, "there was no grant");
+            let (response_id, release) = (answer.response_id, vec![answer.granted[0].id]);
+            next.replace(proto::AllocateRequest { response_id, release, ..Default::default() });
+            Ok(())
+        })
+        .await
     })
 }

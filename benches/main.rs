@@ -44,6 +44,7 @@ const BENCHMARKS: &[Benchmark] = &[
         measure: live::submissions,
         peers: &[("hyperqueue", "submit", "submits_per_s")],
     },
+    Benchmark { name: "grant", unit: "ms", measure: live::grant, peers: &[] },
     Benchmark { name: "job-memory", unit: "bytes", measure: live::bytes_per_job, peers: &[] },
     Benchmark { name: "swap-gap", unit: "ms", measure: live::swap_gap, peers: &[] },
     alone("placement-fifo", || microseconds("fifo", ONE_QUEUE)),

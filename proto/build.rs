@@ -2,11 +2,11 @@
 
 use std::error::Error;
 
-const FILES: [&str; 5] = ["job", "client", "access", "agent", "supervisor"];
+const FILES: [&str; 6] = ["job", "client", "access", "master", "agent", "supervisor"];
 
 const REPORTS: &str = "Resources Gpu TaskCounts Job StageStatus Attempt JobDetail Node JobEnd \
     Explanation PolicySetting PolicyInfo PolicyFault HeldJob CallTimes PolicyStatus Swap SubmitResponse \
-    Queue QueueChanges QueueFile Identity Token NewToken AuditEntry";
+    Queue QueueChanges QueueFile Identity Token NewToken AuditEntry MasterStatus MasterContact";
 const STATES: &str = "Job.state StageStatus.state JobEnd.state Explanation.state";
 const TIMES: &str = "Job.submitted Job.started Job.ended Job.deadline Attempt.started \
     Attempt.ended PolicyFault.at PolicyStatus.since Token.created Token.expires AuditEntry.at";
@@ -14,11 +14,14 @@ const TIMES: &str = "Job.submitted Job.started Job.ended Job.deadline Attempt.st
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=heddle");
     let descriptors = protox::compile(FILES.map(|name| format!("heddle/v1/{name}.proto")), ["."])?;
+    let out = std::path::PathBuf::from(std::env::var("OUT_DIR")?);
+    std::fs::write(out.join("descriptors"), prost::Message::encode_to_vec(&descriptors))?;
     let paths = |names: &'static str| names.split(' ').map(|name| format!(".heddle.v1.{name}"));
     let mut builder = tonic_prost_build::configure()
         .btree_map(".")
         .bytes(".")
         .field_attribute(".heddle.v1.JobDetail.job", "#[serde(flatten)]")
+        .field_attribute(".heddle.v1.MasterContact.master", "#[serde(flatten)]")
         .field_attribute(".heddle.v1.NewToken.about", "#[serde(flatten)]");
     for path in paths(REPORTS) {
         builder = builder.type_attribute(path, "#[derive(serde::Serialize)]");

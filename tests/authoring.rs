@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::site::*;
 
-const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
+pub(crate) const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
 
 /// A `PATH` with every language's tools.
 static TOOLS: LazyLock<Option<String>> = LazyLock::new(|| {
@@ -14,7 +14,7 @@ static TOOLS: LazyLock<Option<String>> = LazyLock::new(|| {
     output.status.success().then(|| text(&output.stdout).trim().into())
 });
 
-fn tools() -> Option<&'static str> {
+pub(crate) fn tools() -> Option<&'static str> {
     (!lacks("the tools that scripts/policy-tools installs", TOOLS.is_some()))
         .then(|| TOOLS.as_deref().unwrap())
 }
@@ -140,6 +140,9 @@ class WitWorld(Policy):
     def describe(self):
         return manifest("prying", "Looks around.")
 
+    def configure(self, settings, add_on):
+        self.drawn = os.urandom(8).hex()
+
     def observe(self, now, events):
         for event in events:
             if isinstance(event, types.Event_AskChanged):
@@ -148,7 +151,8 @@ class WitWorld(Policy):
                 attempt("file", lambda: open("/etc/passwd").read())
                 attempt("socket", socket.socket)
                 attempt("home", lambda: os.environ.get("HEDDLE_HOME"))
-                attempt("random", lambda: os.urandom(8).hex())
+                attempt("random", lambda: self.drawn)
+                attempt("hour", lambda: time.strptime("22", "%H").tm_hour)
                 give_up()
 
     def schedule(self, now):
@@ -172,7 +176,8 @@ fn a_python_policy_gets_only_the_clock_randomness_and_the_log_and_its_fault_has_
         "socket failed",
         "home gave None",
         "policy.py\", line 17, in give_up",
-        "ValueError: on purpose",
+        "in observe: ValueError: on purpose",
+        "hour gave 22",
     ] {
         assert!(shown.contains(line), "{line}: {shown}");
     }

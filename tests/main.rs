@@ -1,6 +1,7 @@
 //! End to end: the real binary, real processes and real components.
 #![allow(clippy::unwrap_used, clippy::panic, reason = "test helpers")]
 
+mod applications;
 mod authoring;
 mod bad_input;
 mod containers;
@@ -12,6 +13,7 @@ mod gpus;
 mod isolation;
 mod jobs;
 mod maintenance;
+mod masters;
 mod network;
 mod output;
 mod policies;
@@ -20,5 +22,6 @@ mod queues;
 mod restarts;
 mod simulation;
 mod site;
+mod staging;
 mod stopping;
 mod users;

@@ -139,10 +139,10 @@ fn a_victim_is_warned_and_its_successor_starts_only_once_it_is_gone() {
 #[test]
 fn an_imported_file_can_be_applied() {
     let site = Site::new("", 4);
-    let xml = "\u{feff}<allocations>\r\n<queue name='etl'><weight>3</weight><maxAMShare>1</maxAMShare></queue></allocations>";
+    let xml = "\u{feff}<allocations>\r\n<queue name='etl'><weight>3</weight><fairSharePreemptionTimeout>1</fairSharePreemptionTimeout></queue></allocations>";
     site.write("fair-scheduler.xml", xml);
     let toml = site.ok("queues import fair-scheduler.xml");
-    assert!(toml.contains("#   root.etl.maxAMShare = 1"), "{toml}");
+    assert!(toml.contains("#   root.etl.fairSharePreemptionTimeout = 1"), "{toml}");
     site.apply(&toml);
     assert_eq!(site.cpus("guarantee"), [Some(1), Some(3)]);
 }

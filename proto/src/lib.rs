@@ -1,6 +1,7 @@
 //! Heddle's protocol, `heddle.v1`, and the conventions that both of its ends share.
 
 pub mod account;
+pub mod client_token;
 pub mod folder;
 mod json;
 pub mod member;
@@ -25,6 +26,14 @@ pub const ENGINE_LABEL: &str = "container-engine";
 pub const ENGINES: [&str; 2] = ["docker", "podman"];
 /// How much of a failed task's output the host keeps.
 pub const LAST_OUTPUT_BYTES: usize = 1_024;
+/// The most that one command's staged files may come to, and the size of the parts that they travel in.
+pub const MAX_STAGED_BYTES: u64 = 256 << 20;
+pub const FILE_PART_BYTES: u64 = 1 << 20;
+/// The variable that holds an application master's credential, and the header that carries it.
+pub const MASTER_VARIABLE: &str = "HEDDLE_MASTER";
+pub const MASTER_HEADER: &str = "heddle-master";
+/// All of the protocol, as gRPC reflection serves it.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors"));
 /// The largest request that a client may send, policies aside.
 pub const MAX_REQUEST_BYTES: usize = 32 << 20;
 /// The largest message of any kind.
@@ -78,6 +87,11 @@ pub fn is_plain_name(name: &str) -> bool {
     name.chars().all(|c| c.is_alphanumeric() || "._-".contains(c))
         && name.len() <= 200
         && !name.trim_matches('.').is_empty()
+}
+
+/// Whether it names an entry of a folder, and nothing outside that.
+pub fn is_file_name(name: &str) -> bool {
+    !matches!(name, "" | "." | "..") && name.len() <= 255 && !name.contains(['/', '\0'])
 }
 
 pub fn host_name() -> String {

@@ -10,7 +10,7 @@ use std::{
 use heddle_proto::folder::{create_private, lock};
 use sha2::{Digest, Sha256};
 
-use crate::{AgentError, processes::kill_orphans, progress};
+use crate::{AgentError, area::Area, processes::kill_orphans, progress};
 
 #[derive(Clone)]
 pub(crate) struct Folder {
@@ -58,9 +58,19 @@ impl Folder {
         let lock = lock(&root, "lock").map_err(error)?;
         let lock = lock.ok_or_else(|| AgentError::AlreadyRunning(name.into()))?;
         let incarnation = incarnation(&root).map_err(error)?;
-        let progress =
-            progress::Files::new(progress_in(&root), &incarnation).map_err(error)?.into();
+        let progress = Area::new(progress_in(&root), "/tmp/heddle-progress", &incarnation);
+        let progress = progress::Files(progress.map_err(error)?).into();
         Ok(Self { root, incarnation, progress, _lock: lock.into() })
+    }
+
+    /// For staged files. The guests' part is on a disk, which `/tmp` may not be.
+    pub(crate) fn files_area(&self) -> io::Result<Area> {
+        // It outlives a reboot, so its name cannot come from the incarnation.
+        let path = self.root.join("files-key");
+        if !path.exists() {
+            fs::write(&path, format!("{:032x}", rand::random::<u128>()))?;
+        }
+        Area::new(self.root.join("files"), "/var/tmp/heddle-files", &fs::read_to_string(path)?)
     }
 
     pub(crate) fn error(&self, cause: io::Error) -> AgentError {

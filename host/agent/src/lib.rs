@@ -3,6 +3,7 @@
 //! Tasks belong to supervisors, small processes that outlive the agent. Each keeps a record of its
 //! attempt in a file, so an agent that starts again can tell the host exactly what ran.
 
+mod area;
 mod cgroup;
 mod container;
 mod devices;
@@ -16,6 +17,7 @@ mod progress;
 mod record;
 mod slot;
 mod slots;
+mod staging;
 mod supervisor;
 mod users;
 
@@ -96,5 +98,7 @@ pub async fn run(
     let slots = slots::Slots::recover(folder.clone()).await.map_err(|cause| folder.error(cause))?;
     let has_tasks = slots.running().next().is_some();
     let node = node::Node::survey(options, users, folder.clone(), has_tasks).await?;
-    link::Link::new(home, member, node, folder, slots).run().await
+    let stager = staging::Stager::new(folder.files_area().map_err(|cause| folder.error(cause))?);
+    let home = std::path::absolute(home).map_err(|cause| folder.error(cause))?;
+    link::Link::new(&home, member, node, folder, slots, stager).run().await
 }

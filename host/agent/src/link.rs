@@ -10,10 +10,13 @@ use std::{
 };
 
 use heddle_proto::{
-    AgentMessage, Hello, HostMessage, MAX_MESSAGE_BYTES, OutputPart, PROTOCOL, ReadOutput,
+    AgentMessage, Hello, HostMessage, Launch, MASTER_VARIABLE, MAX_MESSAGE_BYTES, OutputPart,
+    PROTOCOL, ReadOutput,
     agents_client::AgentsClient,
     member::{self, Member},
+    push_variable,
     route::{self, Route},
+    token::{Secret, Ticket},
 };
 use tokio::{
     sync::{OnceCell, mpsc},
@@ -29,13 +32,37 @@ use crate::{
     output::{self, Source},
     progress::{POLL_EVERY, Poller},
     slots::Slots,
+    staging::Stager,
 };
 
 const RETRY: (Duration, Duration) = (Duration::from_millis(10), Duration::from_millis(500));
 const SWEEP_EVERY: Duration = Duration::from_secs(3_600);
 
-/// It is dialled when it is first needed.
-type Outputs = Arc<(Route, OnceCell<route::Link>)>;
+/// A connection for output and files, so that those cannot fill the control stream's window.
+#[derive(Clone)]
+pub(crate) struct SideLink(Arc<(Route, OnceCell<route::Link>)>);
+
+impl SideLink {
+    /// It is dialled when it is first needed.
+    pub(crate) async fn get(&self) -> Result<route::Link, Status> {
+        self.0.1.get_or_try_init(|| self.0.0.dial()).await.cloned()
+    }
+}
+
+/// Gives a master its credential, with the way that this agent takes to the host.
+fn show_the_way(launch: &mut Launch, route: &Route) {
+    let Ok(secret) = std::mem::take(&mut launch.master_secret).parse::<Secret>() else { return };
+    let mut environment = Vec::from(std::mem::take(&mut launch.environment));
+    let credential = match route {
+        Route::Remote(own) => Ticket { secret, cluster: own.cluster.clone() }.to_string(),
+        Route::Local(home) => {
+            push_variable(&mut environment, "HEDDLE_HOME", home.as_os_str().as_bytes());
+            secret.to_string()
+        }
+    };
+    push_variable(&mut environment, MASTER_VARIABLE, credential);
+    launch.environment = environment.into();
+}
 
 fn every(period: Duration) -> Interval {
     let mut interval = tokio::time::interval(period);
@@ -50,6 +77,7 @@ pub(crate) struct Link {
     node: Node,
     folder: Folder,
     slots: Slots,
+    stager: Stager,
     sweeps: Interval,
     epoch: u64,
     pause: Duration,
@@ -64,6 +92,7 @@ impl Link {
         node: Node,
         folder: Folder,
         slots: Slots,
+        stager: Stager,
     ) -> Self {
         Self {
             home: home.into(),
@@ -71,6 +100,7 @@ impl Link {
             node,
             folder,
             slots,
+            stager,
             sweeps: every(SWEEP_EVERY),
             epoch: 0,
             pause: RETRY.0,
@@ -108,9 +138,8 @@ impl Link {
             Some(member) => member.connect().await.map(|(link, hosts)| (link, Some(hosts)))?,
             None => (Route::from(&*self.home).dial().await?, None),
         };
-        // Output has a connection of its own, so that unread logs cannot fill this one's window.
         let route = self.member.as_ref().map_or_else(|| Route::from(&*self.home), Member::route);
-        let outputs = Arc::new((route, OnceCell::new()));
+        let outputs = SideLink(Arc::new((route, OnceCell::new())));
         let mut client = AgentsClient::new(link).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let (running, ended) = self.slots.inventory();
         let hello = Hello {
@@ -148,6 +177,10 @@ impl Link {
                     let ended = ended.map_err(Status::resource_exhausted)?;
                     let _ = to_host.send(AgentMessage { ended, ..AgentMessage::default() });
                 }
+                Some((attempt, staged)) = self.stager.next() => match staged {
+                    Ok(launch) => self.slots.launch(launch, &self.node).await,
+                    Err(cause) => self.slots.refuse(attempt, cause, false),
+                },
                 message = from_host.message() => {
                     let message = message?.ok_or_else(|| Status::unavailable("the host hung up"))?;
                     self.obey(message, &outputs).await?;
@@ -156,17 +189,34 @@ impl Link {
         }
     }
 
-    async fn obey(&mut self, message: HostMessage, host: &Outputs) -> Result<(), Status> {
+    async fn obey(&mut self, message: HostMessage, host: &SideLink) -> Result<(), Status> {
         if message.epoch < self.epoch {
             return Err(Status::unavailable("a newer host has replaced this one"));
         }
         self.epoch = message.epoch;
         // Forgetting comes first, because it frees the supervisors that the launches reuse.
-        message.forget.into_iter().for_each(|attempt| self.slots.forget(attempt));
-        for launch in message.launch {
-            self.slots.launch(launch, &self.node).await;
+        for attempt in message.forget {
+            self.slots.forget(attempt);
+            self.stager.clear(attempt);
         }
-        message.stop.into_iter().for_each(|attempt| self.slots.stop(attempt));
+        for mut launch in message.launch {
+            if self.slots.knows(launch.attempt) {
+                continue;
+            }
+            show_the_way(&mut launch, &host.0.0);
+            if launch.files.is_empty() {
+                self.slots.launch(launch, &self.node).await;
+            } else {
+                self.slots.expect(launch.attempt);
+                self.stager.begin(launch, self.node.users.clone(), host.clone());
+            }
+        }
+        for attempt in message.stop {
+            match self.stager.abandon(attempt) {
+                true => self.slots.refuse(attempt, "it was stopped first".into(), true),
+                false => self.slots.stop(attempt),
+            }
+        }
         message.read.into_iter().for_each(|read| self.send_output(read, host.clone()));
         Ok(())
     }
@@ -176,9 +226,10 @@ impl Link {
         let running: Vec<_> = self.slots.running().map(|attempt| log_path(root, attempt)).collect();
         let logs = logs_in(root);
         tokio::task::spawn_blocking(move || output::delete_old(&logs, keep, &running));
+        tokio::task::spawn_blocking(self.stager.sweep(keep, self.slots.running().collect()));
     }
 
-    fn send_output(&self, read: ReadOutput, host: Outputs) {
+    fn send_output(&self, read: ReadOutput, host: SideLink) {
         let (kept, users) = (log_path(&self.folder.root, read.attempt), self.node.users.clone());
         let running = self.slots.watch(read.attempt);
         let (parts, received) = mpsc::channel(2);
@@ -201,8 +252,8 @@ impl Link {
             let _ = parts.send(OutputPart { error, is_last: true, ..OutputPart::default() }).await;
         };
         tokio::spawn(async move {
-            let Ok(link) = host.1.get_or_try_init(|| host.0.dial()).await else { return };
-            let (mut host, producer) = (AgentsClient::new(link.clone()), tokio::spawn(produce));
+            let Ok(link) = host.get().await else { return };
+            let (mut host, producer) = (AgentsClient::new(link), tokio::spawn(produce));
             // The host ends the call early when its reader goes away.
             let _ = host.send_output(ReceiverStream::new(received)).await;
             producer.abort();

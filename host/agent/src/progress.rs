@@ -3,84 +3,39 @@
 
 use std::{
     collections::HashMap,
-    fs::{self, File, OpenOptions},
+    fs::{self, OpenOptions},
     io,
-    os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown},
+    os::unix::fs::{FileExt, OpenOptionsExt, fchown},
     path::{Path, PathBuf},
-    sync::{Arc, OnceLock},
+    sync::Arc,
     time::{Duration, SystemTime},
 };
 
-use heddle_proto::{
-    Guest, Progress, account,
-    folder::{create_private, private_file},
-    progress::Said,
-};
+use heddle_proto::{Guest, Progress, folder::private_file, progress::Said};
 use rustix::fs::OFlags;
-use sha2::{Digest, Sha256};
+
+use crate::area::Area;
 
 pub(crate) const VARIABLE: &str = "HEDDLE_PROGRESS";
 pub(crate) const POLL_EVERY: Duration = Duration::from_secs(1);
 const TAIL_BYTES: u64 = 256;
 
-/// Where the files are. Guests may have no way into the agent's folder, so theirs are in `/tmp`.
-pub(crate) struct Files {
-    own: PathBuf,
-    for_guests: PathBuf,
-    /// That folder, once it is known to be ours. Its lock keeps systemd from clearing it.
-    claim: OnceLock<File>,
-}
+pub(crate) struct Files(pub(crate) Area);
 
 fn file_in(folder: &Path, attempt: u64) -> PathBuf {
     folder.join(format!("{attempt:x}"))
 }
 
 impl Files {
-    pub(crate) fn new(own: PathBuf, incarnation: &str) -> io::Result<Self> {
-        create_private(&own)?;
-        // Nobody can guess the name, and so take it first.
-        let for_guests =
-            format!("/tmp/heddle-progress-{}", hex::encode(&Sha256::digest(incarnation)[..8]))
-                .into();
-        let files = Self { own, for_guests, claim: OnceLock::new() };
-        // It is there only if an earlier agent had guests.
-        let _ = files.claim();
-        Ok(files)
-    }
-
-    fn claim(&self) -> io::Result<()> {
-        let flags = OFlags::NOFOLLOW | OFlags::DIRECTORY;
-        let folder =
-            File::options().read(true).custom_flags(flags.bits() as i32).open(&self.for_guests)?;
-        if folder.metadata()?.uid() != account::own_uid() {
-            return Err(io::Error::other(format!(
-                "{} is another user's",
-                self.for_guests.display()
-            )));
-        }
-        folder.set_permissions(PermissionsExt::from_mode(0o711))?;
-        let _ = folder.try_lock_shared();
-        self.claim.get_or_init(|| folder);
-        Ok(())
-    }
-
     /// A guest's file is made for it, since it may make none there itself.
     pub(crate) fn provide(&self, attempt: u64, guest: Option<&Guest>) -> io::Result<PathBuf> {
-        let Some(guest) = guest else { return Ok(file_in(&self.own, attempt)) };
-        if self.claim.get().is_none()
-            || !fs::symlink_metadata(&self.for_guests).is_ok_and(|about| about.uid() == 0)
-        {
-            create_private(&self.for_guests).and_then(|()| self.claim())?;
-        }
-        let path = file_in(&self.for_guests, attempt);
+        let path = file_in(self.0.folder(guest.is_some())?, attempt);
+        let Some(guest) = guest else { return Ok(path) };
         fchown(private_file().open(&path)?, Some(guest.uid), Some(guest.gid)).map(|()| path)
     }
 
     fn places(&self, attempt: u64) -> impl Iterator<Item = PathBuf> {
-        [&self.own]
-            .into_iter()
-            .chain(self.claim.get().map(|_| &self.for_guests))
-            .map(move |folder| file_in(folder, attempt))
+        self.0.folders().map(move |folder| file_in(folder, attempt))
     }
 
     pub(crate) fn remove(&self, attempt: u64) {

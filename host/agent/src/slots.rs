@@ -104,9 +104,13 @@ impl Slots {
 
     fn track(&mut self, slot: Option<u32>, record: SlotRecord, is_readable: bool) {
         let (attempt, addresses) = (record.attempt, record.addresses.clone());
-        let state = match record.ended {
-            Some(_) => State::Ended(record.into()),
-            None => State::Running(watch::Sender::new(is_readable)),
+        let state = match (&record.ended, self.attempts.remove(&attempt).map(|known| known.state)) {
+            (Some(_), _) => State::Ended(record.into()),
+            (None, Some(State::Running(readers))) => {
+                readers.send_replace(is_readable);
+                State::Running(readers)
+            }
+            (None, _) => State::Running(watch::Sender::new(is_readable)),
         };
         self.attempts.insert(attempt, Known { slot, state, addresses });
     }
@@ -138,23 +142,34 @@ impl Slots {
         }
     }
 
+    pub(crate) fn knows(&self, attempt: u64) -> bool {
+        self.attempts.contains_key(&attempt)
+    }
+
+    /// Counts the attempt as running before it has a slot. If the agent stops meanwhile, the host
+    /// repeats the launch.
+    pub(crate) fn expect(&mut self, attempt: u64) {
+        self.track(None, SlotRecord { attempt, ..SlotRecord::default() }, false);
+    }
+
+    /// Ends an attempt that has no slot. `stopped` says that this was by the host's order.
+    pub(crate) fn refuse(&mut self, attempt: u64, cause: String, stopped: bool) {
+        self.expect(attempt);
+        let mut record = record::not_started(attempt, cause);
+        record.ended.iter_mut().for_each(|report| report.stopped = stopped);
+        let _ = self.news.0.send(News::Ended(record.into()));
+    }
+
     pub(crate) async fn launch(&mut self, launch: Launch, node: &Node) {
         let (attempt, is_readable) =
             (launch.attempt, !matches!(launch.output, Some(Output::File(_))));
-        if self.attempts.contains_key(&attempt) {
-            return;
-        }
         let guest = node.users.admit(&launch.user).await;
         let taken = |address: &Address| {
             self.attempts.values().any(|known| known.addresses.contains(address))
         };
         let start = match guest.and_then(|guest| node.equip(launch, guest, taken)) {
             Ok(start) => start,
-            Err(cause) => {
-                self.track(None, SlotRecord { attempt, ..SlotRecord::default() }, true);
-                let _ = self.news.0.send(News::Ended(record::not_started(attempt, cause).into()));
-                return;
-            }
+            Err(cause) => return self.refuse(attempt, cause, false),
         };
         self.cgroups.get_or_insert_with(|| node.cgroups.clone());
         let slot = self.free_slot().await;

@@ -150,6 +150,8 @@ impl CheckCommand {
         );
         again.extend(self.extras.with.iter().flat_map(|add_on| ["--with", add_on]));
         again.extend(settings.iter().flat_map(|setting| ["--set", setting]));
+        let config = self.config.as_ref().map(|path| path.to_string_lossy());
+        again.extend(config.iter().flat_map(|path| ["--config", path]));
         let again = plain(&shlex::try_join(again)?);
         print(format_args!(
             "  To replay it:\n    {again}\n  `heddle sim` runs that file too, and its --attempts lists every start.\n"

@@ -27,7 +27,9 @@ use serde::{Deserialize, Deserializer};
 use crate::input;
 
 /// A task must not inherit the submitter's credentials, or a view of some other machine's GPUs.
-const WITHHELD: [&str; 9] = [
+const WITHHELD: [&str; 11] = [
+    proto::MASTER_VARIABLE,
+    "HEDDLE_FILES",
     "HEDDLE_TOKEN",
     "HEDDLE_HOST",
     "HEDDLE_JOIN",
@@ -160,6 +162,16 @@ struct StageOptions {
     #[arg(long = "mount", value_name = "PATH[:INSIDE][:ro]")]
     #[serde(alias = "mount", deserialize_with = "one_or_many")]
     mounts: Vec<String>,
+    /// Send a file to the nodes; unless --cwd is given, tasks run in a folder of those files
+    #[arg(long = "file", value_name = "PATH[=NAME]")]
+    #[serde(alias = "file", deserialize_with = "one_or_many")]
+    files: Vec<String>,
+    /// The command is an application master, which asks for containers as it goes [default retries: 1]
+    #[arg(long, num_args = 0, default_missing_value = "true")]
+    master: Option<bool>,
+    /// A master's containers run on when it fails, for its next attempt to take over
+    #[arg(long, num_args = 0, default_missing_value = "true")]
+    keep_containers: Option<bool>,
     /// Set a variable
     #[arg(long, value_name = "K=V", value_parser = input::pair)]
     #[serde(deserialize_with = "table")]
@@ -172,6 +184,13 @@ struct StageOptions {
 #[derive(Debug, thiserror::Error)]
 #[error("there is no program {0}; if only the nodes have it, add --unchecked")]
 pub(crate) struct MissingProgram(String);
+
+/// A job whose staged files have only their names yet.
+pub(crate) struct Draft {
+    pub(crate) job: proto::JobSpec,
+    /// Where each of those is, in the order of the stages and their files.
+    pub(crate) sources: Vec<PathBuf>,
+}
 
 fn one_or_many<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
     Ok(Words::deserialize(from)?.into_list())
@@ -219,13 +238,13 @@ fn parse_deadline(text: &str) -> Result<u64> {
 }
 
 impl JobOptions {
-    pub(crate) fn for_command(mut self, command: Vec<OsString>) -> Result<proto::JobSpec> {
+    pub(crate) fn for_command(mut self, command: Vec<OsString>) -> Result<Draft> {
         self.stage.push(StageOptions { command, ..StageOptions::default() });
         Self::default().over(self)
     }
 
     /// Flags win over what the file says.
-    pub(crate) fn for_file(self, path: &Path) -> Result<proto::JobSpec> {
+    pub(crate) fn for_file(self, path: &Path) -> Result<Draft> {
         let file: Self = input::read_toml(path)?;
         ensure!(!file.stage.is_empty(), "{} has no [[stage]]", path.display());
         let StageOptions { stage_name, after_stages, .. } = &file.defaults;
@@ -236,7 +255,7 @@ impl JobOptions {
         self.over(file)
     }
 
-    fn over(self, file: Self) -> Result<proto::JobSpec> {
+    fn over(self, file: Self) -> Result<Draft> {
         let mut environment = Vec::new();
         if !(self.clean_env || file.clean_env) {
             let passed = std::env::vars_os().filter(|(key, _)| !WITHHELD.iter().any(|k| key == k));
@@ -248,8 +267,10 @@ impl JobOptions {
         let umask = rustix::process::umask(Mode::RWXG | Mode::RWXO);
         rustix::process::umask(umask);
         let here = std::env::current_dir().context("cannot tell which folder this is")?;
+        let mut sources = Vec::new();
         let stages = file.stage.into_iter().map(|stage| {
-            self.defaults.clone().over(stage.over(file.defaults.clone())).into_stage(&here, umask)
+            let stage = self.defaults.clone().over(stage.over(file.defaults.clone()));
+            stage.into_stage(&here, umask, &mut sources)
         });
         let mut job = proto::JobSpec {
             stages: stages.collect::<Result<_>>()?,
@@ -273,7 +294,7 @@ impl JobOptions {
                 .filter(|command| command.container.is_none())
                 .try_for_each(|c| check_program(c, &job.environment))?;
         }
-        Ok(job)
+        Ok(Draft { job, sources })
     }
 }
 
@@ -284,6 +305,12 @@ fn check_program(command: &proto::Command, environment: &[u8]) -> Result<()> {
         return Ok(());
     };
     let name = Path::new(OsStr::from_bytes(name));
+    if command.among_files && name.is_relative() && name.components().count() > 1 {
+        let is_staged = command.files.iter().any(|file| Path::new(".").join(&file.name) == name);
+        let advice = "a task with --file runs in a folder of its staged files; stage the program and call it ./NAME, or give --cwd";
+        ensure!(is_staged, "{} will not be there: {advice}", name.display());
+        return Ok(());
+    }
     let environment = [environment, &command.env.join(&0)].concat();
     match proto::program::find(name, cwd, &environment) {
         Some(path) if path.exists() => Ok(()),
@@ -308,6 +335,16 @@ fn mount(text: &str, here: &Path) -> Result<proto::Mount> {
     }
 }
 
+/// The path and the name. A file whose own name has `=` in it is taken whole.
+fn staged(text: &str) -> Result<(PathBuf, String)> {
+    if let Some((path, name)) = text.rsplit_once('=').filter(|_| !Path::new(text).exists()) {
+        return Ok((path.into(), name.into()));
+    }
+    let name =
+        Path::new(text).file_name().with_context(|| format!("--file {text:?} names no file"))?;
+    Ok((text.into(), name.to_string_lossy().into()))
+}
+
 impl StageOptions {
     fn over(self, base: Self) -> Self {
         let merged = |top: Vec<_>, base| [base, top].concat();
@@ -321,6 +358,9 @@ impl StageOptions {
             gpu_model: self.gpu_model.or(base.gpu_model),
             gpu_memory: self.gpu_memory.or(base.gpu_memory),
             image: self.image.or(base.image),
+            files: [base.files, self.files].concat(),
+            master: self.master.or(base.master),
+            keep_containers: self.keep_containers.or(base.keep_containers),
             mounts: [base.mounts, self.mounts].concat(),
             resources: merged(self.resources, base.resources),
             constraints: merged(self.constraints, base.constraints),
@@ -339,7 +379,22 @@ impl StageOptions {
         }
     }
 
-    fn into_stage(self, here: &Path, umask: Mode) -> Result<proto::Stage> {
+    fn into_stage(
+        self,
+        here: &Path,
+        umask: Mode,
+        sources: &mut Vec<PathBuf>,
+    ) -> Result<proto::Stage> {
+        let (is_master, keep_containers) =
+            (self.master == Some(true), self.keep_containers == Some(true));
+        ensure!(is_master || !keep_containers, "--keep-containers needs --master");
+        let mut files = Vec::new();
+        for text in &self.files {
+            let (path, name) = staged(text)?;
+            sources.push(path);
+            files.push(proto::StagedFile { name, ..Default::default() });
+        }
+        let among_files = !files.is_empty() && self.cwd.is_none();
         ensure!(self.cpus != Some(0), "CPUs: a task needs at least 0.01");
         let RequeueOn { preempt, lost, timeout } = self.requeue_on.into_iter().flatten().collect();
         ensure!(self.image.is_some() || self.mounts.is_empty(), "--mount needs --image");
@@ -354,6 +409,8 @@ impl StageOptions {
                 env: self.env.iter().map(|(key, value)| format!("{key}={value}").into()).collect(),
                 output: self.output.unwrap_or_default(),
                 umask: Some(umask.bits()),
+                files,
+                among_files,
                 container: self
                     .image
                     .filter(|image| !image.is_empty())
@@ -376,7 +433,9 @@ impl StageOptions {
             tasks_per_node: self.tasks_per_node,
             time_limit_ms: self.time_limit,
             estimate_ms: self.estimate,
-            retries: self.retries.unwrap_or(0),
+            retries: self.retries.unwrap_or(is_master.into()),
+            master: is_master.then_some(proto::MasterOptions { keep_containers }),
+            container_priority: None,
             requeue_on: Some(proto::RequeueOn { preempt, lost, timeout }),
         })
     }

@@ -70,6 +70,8 @@ enum Command {
     Show(report::ShowCommand),
     /// Say why a job waits, or how it ended
     Why { id: u64 },
+    /// Give the address of an application's master, and a token that it can check
+    Master { id: u64 },
     /// List nodes
     Nodes {
         /// List each GPU instead
@@ -126,6 +128,7 @@ async fn dispatch(Cli { json, command }: Cli) -> Result<ExitCode> {
         Command::Jobs(command) => command.run(json).await,
         Command::Show(command) => command.run(json).await,
         Command::Why { id } => report::why(id, json).await,
+        Command::Master { id } => submit::contact(id, json).await,
         Command::Nodes { gpus } => nodes::list(gpus, json).await,
         Command::Node(command) => command.run(json).await,
         Command::Queues(command) => command.run(json).await,

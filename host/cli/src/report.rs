@@ -92,9 +92,10 @@ impl ShowCommand {
 
 fn print_detail(detail: &JobDetail) -> Result<()> {
     let job = detail.job.clone().unwrap_or_default();
-    let mut folders: Vec<_> = detail.stages.iter().map(|stage| &stage.cwd).collect();
+    let mut folders: Vec<_> =
+        detail.stages.iter().map(|stage| &stage.cwd).filter(|cwd| !cwd.is_empty()).collect();
     folders.dedup();
-    let deadline = deadline(&job);
+    let (deadline, master) = (deadline(&job), detail.master.clone().unwrap_or_default());
     terminal::fields([
         ("job", format!("{} ({})", job.id, job.name)),
         ("state", job.state().name().into()),
@@ -110,6 +111,8 @@ fn print_detail(detail: &JobDetail) -> Result<()> {
         ("started", time(job.started)),
         ("ended", time(job.ended)),
         ("deadline", deadline),
+        ("master", master.address),
+        ("tracking", master.tracking_url),
         ("promise", detail.promise.clone().unwrap_or_default()),
     ])?;
     print("")?;

@@ -1,18 +1,20 @@
 //! The commands that make and change jobs.
 
-use std::{ffi::OsString, path::PathBuf, process::ExitCode, time::Duration};
+use std::{collections::HashMap, ffi::OsString, path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
 use heddle_client::{Client, patiently};
-use heddle_proto::{JobSpec, JobState, ListRequest, LogsRequest, SubmitResponse, UpdateRequest};
+use heddle_proto::{
+    ContactRequest, JobState, ListRequest, LogsRequest, SubmitResponse, UpdateRequest,
+};
 use prost::Message;
 
 use crate::{
     connect,
     daemon::Interruptions,
     follow,
-    job_options::JobOptions,
+    job_options::{Draft, JobOptions},
     terminal::{self, plain, tell},
 };
 
@@ -21,7 +23,16 @@ const CANCEL_PATIENCE: Duration = Duration::from_secs(1);
 /// How long `run` waits in silence for its job to start.
 const QUIET_WAIT: Duration = Duration::from_secs(2);
 
-async fn submit(client: &Client, job: JobSpec) -> Result<SubmitResponse> {
+async fn submit(client: &Client, Draft { mut job, sources }: Draft) -> Result<SubmitResponse> {
+    let commands = job.stages.iter_mut().flat_map(|stage| &mut stage.command);
+    let mut uploaded = HashMap::new();
+    for (file, path) in commands.flat_map(|command| &mut command.files).zip(sources) {
+        let key = (path, file.name.clone());
+        if !uploaded.contains_key(&key) {
+            uploaded.insert(key.clone(), client.upload(&key.0, &key.1).await?);
+        }
+        file.clone_from(&uploaded[&key]);
+    }
     let limit = heddle_proto::MAX_REQUEST_BYTES - 1_024;
     anyhow::ensure!(job.encoded_len() <= limit, "the job is over the limit of 32 MiB");
     let response = client.submit(job).await?;
@@ -34,8 +45,8 @@ async fn submit(client: &Client, job: JobSpec) -> Result<SubmitResponse> {
 #[derive(Args)]
 pub(crate) struct SubmitCommand {
     /// A TOML job file
-    #[arg(required_unless_present = "command", conflicts_with = "command")]
-    file: Option<PathBuf>,
+    #[arg(value_name = "FILE", required_unless_present = "command", conflicts_with = "command")]
+    job_file: Option<PathBuf>,
     /// The program and its arguments
     #[arg(last = true)]
     command: Vec<OsString>,
@@ -45,7 +56,7 @@ pub(crate) struct SubmitCommand {
 
 impl SubmitCommand {
     pub(crate) async fn run(self, json: bool) -> Result<()> {
-        let job = match self.file {
+        let job = match self.job_file {
             None => self.options.for_command(self.command)?,
             Some(file) if file.extension().is_some_and(|end| end.eq_ignore_ascii_case("toml")) => {
                 self.options.for_file(&file)?
@@ -72,7 +83,10 @@ pub(crate) struct RunCommand {
 impl RunCommand {
     pub(crate) async fn run(self) -> Result<ExitCode> {
         let job = self.options.for_command(self.command)?;
-        let has_output = job.stages.iter().flat_map(|s| &s.command).any(|c| c.output != "none");
+        let has_output = job.job.stages.iter().flat_map(|s| &s.command).any(|c| c.output != "none");
+        // The output of a master's containers is for `heddle logs`.
+        let stage =
+            job.job.stages.iter().any(|stage| stage.master.is_some()).then(|| "master".into());
         let client = connect().await?;
         // Caught from here on, so that no job is left behind by an early Ctrl-C.
         let mut interruptions = Interruptions::new()?;
@@ -84,7 +98,7 @@ impl RunCommand {
             }
         };
         let request =
-            LogsRequest { id, follow: true, every_attempt: true, ..LogsRequest::default() };
+            LogsRequest { id, stage, follow: true, every_attempt: true, ..LogsRequest::default() };
         let output = async {
             let copied =
                 if has_output { follow::copy_logs(&client, request).await } else { Ok(true) };
@@ -178,4 +192,19 @@ impl UpdateCommand {
         patiently(|| async { client.jobs().update(request).await }).await?;
         report_jobs(&client, vec![self.id], json).await
     }
+}
+
+/// Prints where an application's master is, and a token for it.
+pub(crate) async fn contact(id: u64, json: bool) -> Result<()> {
+    let client = connect().await?;
+    let contact =
+        patiently(|| async { client.jobs().contact(ContactRequest { id }).await }).await?;
+    terminal::report(json, &contact, |contact| {
+        let master = contact.master.clone().unwrap_or_default();
+        terminal::fields([
+            ("address", master.address),
+            ("tracking", master.tracking_url),
+            ("token", contact.token.clone()),
+        ])
+    })
 }

@@ -1,6 +1,8 @@
 //! A client for Heddle's hosts. Its calls ride out a restart or a fail-over.
 
+mod files;
 mod find;
+pub mod master;
 
 use std::{
     collections::BTreeSet,
@@ -42,6 +44,10 @@ pub enum Error {
     Unavailable(Box<Status>),
     #[error("{}", explain(.0))]
     Refused(Box<Status>),
+    #[error("cannot stage {}: {}", .0.display(), .1)]
+    File(std::path::PathBuf, io::Error),
+    #[error("the host has told this master to exit")]
+    ShutDown,
     #[error(transparent)]
     Output(#[from] io::Error),
 }

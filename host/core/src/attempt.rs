@@ -98,6 +98,8 @@ pub enum Exit {
     },
     /// Nobody knows how far it got.
     Lost(String),
+    /// A master said that its application has failed, or was stopped for its silence.
+    GaveUp(String),
 }
 
 /// A node's word that an attempt, and everything that it started, is gone.
@@ -132,7 +134,11 @@ impl Ending {
             (_, Exit::Lost(_)) => Outcome::Lost,
             _ => Outcome::Failed,
         };
-        Self { outcome, exit: report.exit }
+        let exit = match (stopping, outcome) {
+            (Some(Outcome::Failed), Outcome::Failed) => Exit::GaveUp("it fell silent".into()),
+            _ => report.exit,
+        };
+        Self { outcome, exit }
     }
 
     /// The status that a shell would give. It is 0 only for a success.
@@ -143,7 +149,7 @@ impl Ending {
             Exit::Signal(signal) => signal.saturating_add(128),
             Exit::NotStarted(_) => 127,
             Exit::OutOfMemory { .. } => 137,
-            Exit::Lost(_) => 1,
+            Exit::Lost(_) | Exit::GaveUp(_) => 1,
         }
     }
 }
@@ -174,6 +180,7 @@ impl fmt::Display for Ending {
                 }
             }
             (_, Exit::Lost(cause)) => write!(f, "was lost: {cause}"),
+            (_, Exit::GaveUp(cause)) => write!(f, "failed: {cause}"),
         }
     }
 }

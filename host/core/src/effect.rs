@@ -1,11 +1,14 @@
 //! What a driver must store, and then do.
 
-use crate::{AskId, Attempt, Ending, Instant, JobId, Progress, Run, Slot, Task, Usage, Verdict};
+use crate::{
+    AskId, Attempt, AttemptId, Ending, Instant, JobId, Progress, Run, Slot, StageSpec, Task, Usage,
+    Verdict, Wish,
+};
 
 /// Stored in order and all together, these are enough to restore the cluster.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Effect {
-    /// Resources were granted: launch it.
+    /// Resources were granted: launch it, unless it is a container, which waits for its master.
     Started(Attempt),
     /// Tell its node to stop it.
     Stopping(Attempt),
@@ -39,6 +42,19 @@ pub enum Effect {
     Planned {
         ask: AskId,
         slots: Vec<Slot>,
+    },
+    /// A stage of containers is new, or wants another count or other places.
+    Requested {
+        ask: AskId,
+        spec: Box<StageSpec>,
+        /// How many tasks its job now has.
+        job_tasks: u64,
+        wish: Option<Wish>,
+    },
+    /// It follows a container's start, with the part of the wish that this met.
+    Granted {
+        attempt: AttemptId,
+        met: Wish,
     },
     Used(Usage),
     Ran(Run),

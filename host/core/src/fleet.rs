@@ -88,7 +88,9 @@ impl Fleet {
         self.has_gpus |= node.has_gpus();
         if state == NodeState::Ready {
             for (index, pool) in self.pools.iter_mut().enumerate().filter(|(_, p)| p.users > 0) {
-                enrol(node, PoolId(index), pool);
+                if pool.admits(node) {
+                    enrol(node, PoolId(index), pool);
+                }
             }
             self.note_growth(id);
         }
@@ -131,8 +133,15 @@ impl Fleet {
                 self.pools.push(Pool::default());
                 self.pools.len() - 1
             }));
+            // A master can list thousands of nodes.
+            let lists =
+                constraints.iter().map(|c| rustc_hash::FxHashSet::from_iter(c.values.split('|')));
+            let lists = Vec::from_iter(constraints.iter().zip(lists));
             for node in self.nodes.iter_mut().filter(|node| node.state == NodeState::Ready) {
-                enrol(node, id, &mut pool);
+                if lists.iter().all(|(c, list)| node.spec.meets_by(c, |value| list.contains(value)))
+                {
+                    enrol(node, id, &mut pool);
+                }
             }
             // Nearly every job may use all the nodes that its user may, so such pools are kept.
             let is_plain = matches!(constraints, [only] if *only.key == *USER);
@@ -159,8 +168,6 @@ impl Fleet {
 }
 
 fn enrol(node: &mut Node, id: PoolId, pool: &mut Pool) {
-    if pool.admits(node) {
-        pool.ranks.insert(node.rank);
-        node.pools.push(id);
-    }
+    pool.ranks.insert(node.rank);
+    node.pools.push(id);
 }

@@ -5,7 +5,10 @@ use std::collections::{BTreeSet, VecDeque};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    AttemptId, Ending, Instant, JobId, JobView, Millis, Outcome, ShapeId, StageSpec, Task, limits,
+    AttemptId, Ending, Instant, JobId, JobView, Millis, Outcome, Role, SavedStage, ShapeId,
+    StageSpec, Task,
+    application::Application,
+    limits,
     queue::{Charge, Seat},
 };
 
@@ -71,7 +74,8 @@ pub(crate) struct Job {
     pub(crate) seat: Seat,
     /// One of its tasks has started, or has been promised room.
     pub(crate) has_begun: bool,
-    pub(crate) stages: Box<[Stage]>,
+    pub(crate) stages: Vec<Stage>,
+    pub(crate) application: Option<Box<Application>>,
     pub(crate) unfinished_stages: u32,
     pub(crate) parents: BTreeSet<JobId>,
     pub(crate) children: BTreeSet<JobId>,
@@ -89,7 +93,13 @@ impl Job {
     pub(crate) fn ready(&self, stage: &Stage) -> u32 {
         let blocked =
             !self.parents.is_empty() || stage.waits_for > 0 || stage.progress.gang_restarting;
-        if blocked { 0 } else { stage.unstarted() - stage.promised }
+        if blocked || self.is_outranked(stage) { 0 } else { stage.unstarted() - stage.promised }
+    }
+
+    /// Whether its master wants other containers first.
+    pub(crate) fn is_outranked(&self, stage: &Stage) -> bool {
+        let Role::Containers { priority } = stage.spec.role else { return false };
+        self.application.as_ref().and_then(|a| a.urgency).is_some_and(|first| priority > first)
     }
 
     /// A copy could hold up a job that has booked its every step.
@@ -121,6 +131,8 @@ pub(crate) struct Stage {
     pub(crate) waits_for: u32,
     /// The last attempt that started before its next task was first reserved for.
     pub(crate) senior: Option<AttemptId>,
+    /// Its master may yet add tasks to it.
+    pub(crate) is_growing: bool,
     /// Its end has been dealt with.
     pub(crate) closed: bool,
     /// It is queued to be told to policies, and to be stored.
@@ -129,12 +141,34 @@ pub(crate) struct Stage {
 }
 
 impl Stage {
+    pub(crate) fn new(spec: StageSpec, shape: ShapeId, saved: SavedStage) -> Self {
+        Self {
+            spec,
+            shape,
+            progress: saved.progress,
+            requeued: saved.requeued.into(),
+            running: BTreeSet::new(),
+            stopping: 0,
+            promised: 0,
+            wanted: 0,
+            dependents: Vec::new(),
+            waits_for: 0,
+            senior: None,
+            is_growing: false,
+            closed: false,
+            untold: false,
+            unsaved: false,
+        }
+    }
+
     pub(crate) fn unstarted(&self) -> u32 {
         self.spec.tasks - self.progress.next_task + self.requeued.len() as u32
     }
 
     pub(crate) fn is_over(&self) -> bool {
-        self.progress.ended() == self.spec.tasks && !self.progress.gang_restarting
+        self.progress.ended() == self.spec.tasks
+            && !self.progress.gang_restarting
+            && !self.is_growing
     }
 
     pub(crate) fn has_succeeded(&self) -> bool {
@@ -167,6 +201,7 @@ impl Stage {
     /// The task's next attempt, if its owner allowed one after this outcome.
     pub(crate) fn rerun(&self, task: Task, outcome: Outcome) -> Option<Task> {
         let is_free = match outcome {
+            _ if self.spec.role.is_containers() => return None,
             Outcome::Succeeded | Outcome::Superseded | Outcome::Cancelled => return None,
             Outcome::Failed => false,
             Outcome::TimedOut => self.spec.requeue_on.timeout,

@@ -9,6 +9,7 @@
 //!
 //! The same inputs always give the same effects.
 
+mod application;
 mod attempt;
 mod cluster;
 mod effect;
@@ -30,6 +31,7 @@ mod stall;
 mod timeline;
 pub mod units;
 
+pub use application::{Level, RequestChange, RequestKey, Role, Wish};
 pub use attempt::{Attempt, Ending, Exit, Outcome, Report, Reported, Task};
 pub use cluster::{
     Candidate, Cluster, Draft, Forecast, JobError, Opening, PUNCTUALITY, Pace, PlanError,
@@ -42,7 +44,7 @@ pub use gpu::{GPU_MODEL, Gpu};
 pub use history::{Run, Usage};
 pub use ids::{AccountId, AskId, AttemptId, JobId, NodeId, ShapeId};
 pub use job::{Cancellation, Progress, Verdict};
-pub use node::{Node, NodeSpec, NodeState, Users};
+pub use node::{Node, NodeSpec, NodeState, RACK_MARK, Users};
 pub use queue::{
     AdmissionError, AmountText, Amounts, DEFAULT_QUEUE, Limit, QueueError, QueueFile, QueueOrder,
     QueueTable, QueueTree, QueueView, ROOT_QUEUE, RuleTable,

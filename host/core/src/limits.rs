@@ -10,6 +10,12 @@ pub const TASKS_WITH_HARD_DEADLINE: usize = 100_000;
 pub const DEPENDENCIES: usize = 100_000;
 /// Attempts at one task, whatever made it run again.
 pub const ATTEMPTS: u32 = 1_000;
+/// An application's requests at once, with the kinds of container that it has ever asked for.
+pub const REQUESTS: usize = 10_000;
+/// Containers that one request wants.
+pub const ASKED: usize = 1_000_000;
+/// Nodes and racks in one request, or on a blacklist.
+pub const PLACES: usize = 10_000;
 /// Labels, constraints or named resources in one place.
 pub const ENTRIES: usize = 64;
 /// Bytes in a name, a key or a value.

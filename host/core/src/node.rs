@@ -57,6 +57,10 @@ impl Users {
 
 /// The key of the constraint that a job's user puts on its nodes. No label can have it.
 pub(crate) const USER: &str = "";
+/// The keys of constraints on a list of nodes and racks, in which each rack has this mark before it.
+pub(crate) const ONE_OF: &str = "one of";
+pub(crate) const NONE_OF: &str = "none of";
+pub const RACK_MARK: char = '/';
 
 impl NodeSpec {
     pub fn check(&self) -> Result<(), SpecError> {
@@ -84,9 +88,26 @@ impl NodeSpec {
         if self.capacity.gpu_millis == 0 { 0 } else { hash }
     }
 
+    /// Its rack, as a master names it.
+    pub fn rack_place(&self) -> String {
+        format!("{RACK_MARK}{}", self.rack)
+    }
+
     pub(crate) fn meets(&self, constraint: &Constraint) -> bool {
+        self.meets_by(constraint, |value| constraint.values.split('|').any(|one| one == value))
+    }
+
+    /// `is_listed` says whether the constraint has that value.
+    pub(crate) fn meets_by(
+        &self,
+        constraint: &Constraint,
+        is_listed: impl Fn(&str) -> bool,
+    ) -> bool {
+        let is_named = || is_listed(&self.name) || is_listed(&self.rack_place());
         let value = match &*constraint.key {
             USER => return self.users.include(&constraint.values),
+            ONE_OF => return is_named(),
+            NONE_OF => return !is_named(),
             "node" => Some(&self.name),
             "rack" => Some(&self.rack),
             key => self.labels.iter().find(|(k, _)| **k == *key).map(|(_, value)| value),
@@ -95,7 +116,7 @@ impl NodeSpec {
             let mut models = self.gpus.iter().map(|gpu| &gpu.model).chain(value);
             return models.any(|model| is_model(model, &constraint.values));
         }
-        value.is_some_and(|value| constraint.values.split('|').any(|wanted| *wanted == **value))
+        value.is_some_and(|value| is_listed(value))
     }
 }
 

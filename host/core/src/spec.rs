@@ -3,7 +3,8 @@
 use std::{collections::HashMap, fmt, sync::Arc};
 
 use crate::{
-    GPU_MODEL, Instant, JobId, Labels, Limit, Millis, Name, Resources, WHOLE_GPU, limits, units,
+    GPU_MODEL, Instant, JobId, Labels, Limit, Millis, Name, Resources, Role, WHOLE_GPU, limits,
+    units,
 };
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -50,6 +51,7 @@ pub struct StageSpec {
     pub requeue_on: RequeueOn,
     /// A task may run twice at once.
     pub speculative: bool,
+    pub role: Role,
 }
 
 impl Default for StageSpec {
@@ -69,6 +71,7 @@ impl Default for StageSpec {
             retries: 0,
             requeue_on: RequeueOn::default(),
             speculative: false,
+            role: Role::Plain,
         }
     }
 }
@@ -130,6 +133,8 @@ pub enum SpecError {
     UnevenGang { tasks: u32, per_node: u32 },
     #[error("a gang cannot be speculative, since its tasks run only together")]
     SpeculativeGang,
+    #[error("a master is one task in a job's only stage, and cannot be --hard or --speculative")]
+    Master,
     #[error("--hard needs a deadline, and a time limit for every stage")]
     Unbounded,
     #[error("stages wait for each other in a cycle: {0}")]
@@ -230,6 +235,17 @@ impl JobSpec {
                 _ => SpecError::InStage { stage: stage.name.clone(), cause: cause.into() },
             })?;
         }
+        let is_application = self.stages[0].role.is_master();
+        let is_misplaced = |(position, stage): (usize, &StageSpec)| match stage.role {
+            Role::Plain => is_application,
+            Role::Master { .. } => {
+                position > 0 || stage.tasks > 1 || stage.speculative || self.hard
+            }
+            Role::Containers { .. } => !is_application,
+        };
+        if self.stages.iter().enumerate().any(is_misplaced) {
+            return Err(SpecError::Master);
+        }
         if self.hard {
             if self.deadline.is_none() || self.stages.iter().any(|s| s.time_limit.is_none()) {
                 return Err(SpecError::Unbounded);
@@ -292,10 +308,15 @@ impl StageSpec {
         self.constraints.iter().cloned().chain(model)
     }
 
-    fn check(&self, stages: usize) -> Result<(), SpecError> {
+    pub(crate) fn check(&self, stages: usize) -> Result<(), SpecError> {
         SpecError::count("length of a stage's name", self.name.len(), 0, limits::TEXT)?;
         let most = if self.gang { limits::TASKS_IN_GANG } else { limits::TASKS_IN_STAGE } as usize;
-        SpecError::count("tasks", self.tasks as usize, 1, most)?;
+        SpecError::count(
+            "tasks",
+            self.tasks as usize,
+            usize::from(!self.role.is_containers()),
+            most,
+        )?;
         SpecError::count("retries", self.retries as usize, 0, limits::ATTEMPTS as usize - 1)?;
         SpecError::count("stages to wait for", self.after.len(), 0, limits::DEPENDENCIES)?;
         check_resources(&self.each)?;

@@ -46,15 +46,20 @@ impl Chain {
         [&self.main].into_iter().chain(&self.add_ons)
     }
 
-    pub fn seed(&mut self, seed: u64) {
-        self.main.seed(seed);
-        self.add_ons.iter_mut().for_each(|add_on| add_on.seed(seed));
+    /// For policies that know nothing yet. They start again, since `configure` may draw numbers too.
+    pub fn seeded(self, seed: u64) -> Result<Self, Fault> {
+        if self.main.seed == seed {
+            return Ok(self);
+        }
+        let add_ons =
+            self.add_ons.iter().map(|old| old.successor(seed)).collect::<Result<_, _>>()?;
+        Ok(Self { add_ons, ..self.main.successor(seed)?.into() })
     }
 
     /// The same policies, started afresh and taught the cluster as a swap would.
     pub fn successor(&self, cluster: &mut Cluster) -> Result<Self, Fault> {
         let mut teach = |old: &Instance| {
-            let mut new = old.successor()?;
+            let mut new = old.successor(old.seed)?;
             new.learn(cluster).map(|()| new)
         };
         let add_ons = self.add_ons.iter().map(&mut teach).collect::<Result<_, _>>()?;

@@ -64,9 +64,16 @@ pub enum LoadError {
     #[error("add-on {0}: {1}")]
     AddOn(String, Box<LoadError>),
     #[error("it failed while starting: {0}{lines}", lines = details(.0.output.as_slice(), .0.backtrace.as_slice()).iter().map(|line| format!("\n{line}")).collect::<String>())]
-    Fault(#[from] Fault),
+    Fault(Fault),
     #[error("the WebAssembly engine could not start: {0}")]
     Engine(String),
+}
+
+/// By hand, since as a source the fault would be printed twice.
+impl From<Fault> for LoadError {
+    fn from(fault: Fault) -> Self {
+        Self::Fault(fault)
+    }
 }
 
 impl From<LoadError> for Fault {

@@ -129,9 +129,26 @@ impl Guest {
             Err(Refusal::NotAllowed)
         };
         result.map_err(|refusal| {
-            *self.refusals.entry(refusal).or_default() += 1;
+            self.count(refusal);
             refusal.into()
         })
+    }
+
+    /// The first mistake of each kind is explained in the policy's own output.
+    pub(crate) fn count(&mut self, refusal: Refusal) {
+        let count = self.refusals.entry(refusal).or_default();
+        *count += 1;
+        let hint = match refusal {
+            Refusal::UnknownId => "no ask, attempt or node has that id now",
+            Refusal::NothingPending => "the ask has no task that waits for room",
+            _ => {
+                "it acted outside `schedule`, on part of a gang, or on a node or victim that is ruled out"
+            }
+        };
+        if *count == 1 && refusal.is_mistake() {
+            let line = format!("(the host refused an action as {}: {hint})", <&str>::from(refusal));
+            log::Host::print(self, line);
+        }
     }
 }
 

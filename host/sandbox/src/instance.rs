@@ -52,11 +52,22 @@ pub struct Instance {
     manifest: Manifest,
     settings: Settings,
     is_add_on: bool,
+    /// Of its random numbers.
+    pub(crate) seed: u64,
     /// Events that it has not yet observed.
     inbox: Vec<types::Event>,
     wake_at: Option<Instant>,
     stall: StallWatch,
     stats: Stats,
+}
+
+/// Python's runtime ends an exception's traceback with a panic of its own, which helps nobody.
+/// This cuts that off, and gives the exception.
+fn python_exception(output: &mut Vec<String>) -> Option<String> {
+    let marker =
+        output.iter().rposition(|line| line == "Python function threw an unexpected exception")?;
+    output.truncate(marker.checked_sub(1)?);
+    output.iter().rfind(|line| !line.trim().is_empty()).cloned()
 }
 
 /// Runs policy code within the limits.
@@ -75,12 +86,12 @@ fn call<T>(
         };
         let frames = error.downcast_ref::<WasmBacktrace>().map(WasmBacktrace::to_string);
         let frames = frames.iter().flat_map(|text| text.lines().skip(1));
-        Fault {
-            kind,
-            message: format!("in {function}: {cause}"),
-            backtrace: frames.map(|frame| clipped(frame.trim().into())).collect(),
-            output: store.data().output.last_lines(),
-        }
+        let mut backtrace: Vec<_> = frames.map(|frame| clipped(frame.trim().into())).collect();
+        let mut output = store.data().output.last_lines();
+        let exception = python_exception(&mut output).filter(|_| kind == FaultKind::Trap);
+        backtrace.retain(|_| exception.is_none());
+        let message = format!("in {function}: {}", exception.unwrap_or(cause));
+        Fault { kind, message, backtrace, output }
     })
 }
 
@@ -120,6 +131,7 @@ impl Instance {
             manifest,
             settings: Settings::new(),
             is_add_on: false,
+            seed: 0,
             inbox: Vec::new(),
             // Its first round is due whether or not anything changes.
             wake_at: Some(0),
@@ -197,14 +209,11 @@ impl Instance {
         }
     }
 
-    /// Chooses the random numbers that it gets from now on. They begin with seed 0.
-    pub fn seed(&mut self, seed: u64) {
-        self.store.data_mut().random = rand::SeedableRng::seed_from_u64(seed);
-    }
-
     /// A new one of the same policy, with the same settings, that knows nothing yet.
-    pub(crate) fn successor(&self) -> Result<Self, LoadError> {
-        self.program.start_as(&self.settings, self.is_add_on)
+    pub(crate) fn successor(&self, seed: u64) -> Result<Self, LoadError> {
+        let mut new = Self { seed, ..Self::new(&self.program)? };
+        new.store.data_mut().random = rand::SeedableRng::seed_from_u64(seed);
+        new.configure(&self.settings, self.is_add_on).map(|()| new)
     }
 
     /// Queues those of the events that the policy wants. It runs no policy code.
@@ -222,7 +231,7 @@ impl Instance {
         let (mut inbox, now) = (std::mem::take(&mut self.inbox), self.store.data().now);
         for events in inbox.chunks(EVENTS_PER_CALL) {
             if let Some(lines) = &mut self.store.data_mut().lines {
-                events.iter().for_each(|event| lines.follow(event));
+                lines.follow(events);
             }
             self.call(("observe", events.len()), |policy, s| policy.call_observe(s, now, events))?;
         }

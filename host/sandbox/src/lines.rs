@@ -24,6 +24,8 @@ pub(crate) struct Lines {
     /// Every ask, and the line that it is in.
     asks: FxHashMap<u64, (Entry<Key>, Option<u8>)>,
     backlogs: BTreeMap<u8, Backlog<Key>>,
+    /// By the last call's events, so the policy may not have come to that yet.
+    just_removed: Vec<u64>,
 }
 
 /// An integer that sorts as the number does. What is not a number goes last.
@@ -33,8 +35,13 @@ fn ordered(number: f64) -> i64 {
 }
 
 impl Lines {
-    /// Call before the policy observes the event.
-    pub(crate) fn follow(&mut self, event: &Event) {
+    /// Call before the policy observes the events.
+    pub(crate) fn follow(&mut self, events: &[Event]) {
+        self.just_removed.clear();
+        events.iter().for_each(|event| self.follow_one(event));
+    }
+
+    fn follow_one(&mut self, event: &Event) {
         match event {
             Event::AskChanged(ask) => {
                 let (key, line) =
@@ -53,7 +60,10 @@ impl Lines {
                     line,
                 );
             }
-            Event::AskRemoved(ask) => self.take(*ask),
+            Event::AskRemoved(ask) => {
+                self.just_removed.push(*ask);
+                self.take(*ask);
+            }
             Event::LimitEased(account) => {
                 self.backlogs.values_mut().for_each(|line| line.ease(*account))
             }
@@ -116,9 +126,13 @@ impl Guest {
 
 impl lines::Host for Guest {
     fn join(&mut self, ask: u64, line: u8, tier: f64, key: f64) {
-        // An ask that is not known was removed by a later event of the same call.
         let Some(lines) = &mut self.lines else { return };
-        let Some(&(entry, old)) = lines.asks.get(&ask) else { return };
+        let Some(&(entry, old)) = lines.asks.get(&ask) else {
+            if !lines.just_removed.contains(&ask) {
+                self.count(heddle_core::Refusal::UnknownId);
+            }
+            return;
+        };
         if old != Some(line) {
             lines.take(ask);
         }

@@ -2,7 +2,7 @@
 
 use heddle_core::{
     Millis, QueueFile, QueueTable, RuleTable,
-    units::{DAY, SECOND, field},
+    units::{DAY, MINUTE, SECOND, field},
 };
 use heddle_sandbox::Limits;
 
@@ -20,6 +20,10 @@ pub struct Config {
     pub node_silent_after: Millis,
     #[serde(deserialize_with = "field::duration")]
     pub keep_history: Millis,
+    #[serde(deserialize_with = "field::duration")]
+    pub master_silent_after: Millis,
+    #[serde(deserialize_with = "field::duration")]
+    pub grant_expires_after: Millis,
     /// The first and last that gangs are given.
     pub gang_ports: [u16; 2],
     /// Besides root and the host's own user, on its machine.
@@ -39,6 +43,8 @@ impl Default for Config {
             node_lost_after,
             node_silent_after: 40 * SECOND,
             keep_history: 365 * DAY,
+            master_silent_after: 15 * MINUTE,
+            grant_expires_after: 10 * MINUTE,
             // Below the ports that Linux hands out by itself.
             gang_ports: [20_000, 29_499],
             admins: Vec::new(),

@@ -42,6 +42,14 @@ pub enum Error {
     NoToken,
     #[error("the host does not know this token: it has been revoked, or has expired")]
     UnknownToken,
+    #[error(
+        "this call needs the credential of a running master, from its HEDDLE_MASTER, in the header heddle-master"
+    )]
+    NotAMaster,
+    #[error(
+        "the master of job {0} has not registered; `heddle why {0}` says whether it is running"
+    )]
+    Unregistered(JobId),
     #[error("the token has expired; an administrator makes another with `heddle token create`")]
     Expired,
     #[error("{0}")]
@@ -61,7 +69,9 @@ pub enum Error {
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
         let code = match error {
-            Error::NoToken | Error::UnknownToken | Error::Expired => Code::Unauthenticated,
+            Error::NoToken | Error::UnknownToken | Error::Expired | Error::NotAMaster => {
+                Code::Unauthenticated
+            }
             Error::Spec(SpecError::QueueFull(_)) | Error::OverLimit(_) => Code::ResourceExhausted,
             Error::Denied(_)
             | Error::Admission(AdmissionError::Denied(..) | AdmissionError::Refused(..)) => {
@@ -74,6 +84,7 @@ impl From<Error> for Status {
             | Error::Policy(_) => Code::InvalidArgument,
             Error::UnknownJob(_) | Error::UnknownNode(_) => Code::NotFound,
             Error::Ended(_)
+            | Error::Unregistered(_)
             | Error::NoPromise(_)
             | Error::NoPolicy
             | Error::NoEarlierPolicy

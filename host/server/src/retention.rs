@@ -41,6 +41,9 @@ async fn sweep(
     for ids in environments.chunks(ENVIRONMENTS_AT_ONCE).map(Vec::from) {
         engine.call(move |engine| Ok(engine.store().erase_environments(&ids, newest)?)).await?;
     }
+    while engine.call(move |engine| Ok(engine.store().delete_an_unused_file(now)?)).await? {
+        *log_has_secrets = true;
+    }
     if *log_has_secrets {
         *log_has_secrets = !engine.read(|engine| Ok(engine.store().empty_log()?)).await?;
     }

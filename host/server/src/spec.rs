@@ -3,8 +3,8 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use heddle_core::{
-    Constraint, Gpu, JobId, JobSpec, Labels, NodeSpec, Owner, RequeueOn, Resources, SpecError,
-    StageSpec, Users, WHOLE_GPU, limits, link_stages,
+    Constraint, Gpu, JobId, JobSpec, Labels, NodeSpec, Owner, RequeueOn, Resources, Role,
+    SpecError, StageSpec, Users, WHOLE_GPU, limits, link_stages,
 };
 use heddle_proto::{self as proto, node_spec};
 use prost::Message;
@@ -33,7 +33,13 @@ impl Submission {
         if let [only] = &mut job.stages[..]
             && only.name.is_empty()
         {
-            only.name = "main".into();
+            only.name = if only.master.is_some() { "master" } else { "main" }.into();
+        }
+        for master in job.stages.iter_mut().filter(|stage| stage.master.is_some()) {
+            master.requeue_on.get_or_insert_default().lost = true;
+        }
+        if job.stages.iter().any(|stage| stage.container_priority.is_some()) {
+            return Err(Error::Invalid("only the host may set container_priority".into()));
         }
         if job.name.is_empty() {
             job.name = default_name(&job);
@@ -79,13 +85,21 @@ impl Submission {
     pub(crate) fn note_admission(&mut self, admitted: &JobSpec) {
         (self.job.queue, self.job.priority) = (admitted.queue.to_string(), admitted.priority);
         for (stage, admitted) in self.job.stages.iter_mut().zip(&admitted.stages) {
-            stage.resources = Some(resources_to_proto(&admitted.each));
-            stage.time_limit_ms = admitted.time_limit;
-            let constraints = admitted.constraints.iter();
-            stage.constraints =
-                constraints.map(|c| (c.key.to_string(), c.values.to_string())).collect();
+            copy_admitted(admitted, stage);
         }
     }
+
+    pub(crate) fn files(&self) -> impl Iterator<Item = &proto::StagedFile> {
+        self.job.stages.iter().flat_map(|stage| &stage.command).flat_map(|command| &command.files)
+    }
+}
+
+/// Copies the parts that a queue can fill in.
+pub(crate) fn copy_admitted(admitted: &StageSpec, stage: &mut proto::Stage) {
+    stage.resources = Some(resources_to_proto(&admitted.each));
+    stage.time_limit_ms = admitted.time_limit;
+    let constraints = admitted.constraints.iter();
+    stage.constraints = constraints.map(|c| (c.key.to_string(), c.values.to_string())).collect();
 }
 
 fn default_name(job: &proto::JobSpec) -> String {
@@ -94,26 +108,50 @@ fn default_name(job: &proto::JobSpec) -> String {
     String::from_utf8_lossy(file.unwrap_or_default()).chars().take(100).collect()
 }
 
-fn check_command(stage: &proto::Stage) -> Result<(), Error> {
+/// Checks the program, its arguments and its variables.
+pub(crate) fn check_words(command: &proto::Command) -> Result<(), Error> {
     let invalid = |cause: &str| Err(Error::Invalid(cause.into()));
-    let has_program =
-        |command: &&proto::Command| command.argv.first().is_some_and(|p| !p.is_empty());
-    let Some(command) = stage.command.as_ref().filter(has_program) else {
+    if command.argv.first().is_none_or(|program| program.is_empty()) {
         return invalid("there is no program to run");
-    };
+    }
     SpecError::count("bytes of command", command.encoded_len(), 0, COMMAND_BYTES)?;
     let mut texts = command.argv.iter().chain(&command.env).chain([&command.cwd]);
     if texts.any(|text| text.contains(&0)) || command.output.contains('\0') {
         return invalid("a command, variable or path contains a zero byte");
     }
-    if !command.cwd.starts_with(b"/") {
-        return invalid("the working folder must be an absolute path");
-    }
     if command.env.iter().any(|entry| entry.starts_with(b"=") || !entry.contains(&b'=')) {
         return invalid("a variable must be written KEY=VALUE");
     }
+    Ok(())
+}
+
+fn check_command(stage: &proto::Stage) -> Result<(), Error> {
+    let none = proto::Command::default();
+    let command = stage.command.as_ref().unwrap_or(&none);
+    check_words(command)?;
+    if !command.cwd.starts_with(b"/") {
+        return Err(Error::Invalid("the working folder must be an absolute path".into()));
+    }
+    check_files(&command.files)?;
     command.container.iter().try_for_each(|container| check_container(container, command))?;
     output_path::check(&command.output, stage.speculative)
+}
+
+fn check_files(files: &[proto::StagedFile]) -> Result<(), Error> {
+    SpecError::count("staged files", files.len(), 0, limits::ENTRIES)?;
+    let bytes = files.iter().fold(0, |sum: u64, file| sum.saturating_add(file.size));
+    SpecError::range("bytes of staged files", bytes, (0, proto::MAX_STAGED_BYTES), |n| {
+        n.to_string()
+    })?;
+    for (position, proto::StagedFile { name, .. }) in files.iter().enumerate() {
+        if !proto::is_file_name(name) {
+            return Err(Error::Invalid(format!("{name:?} cannot name a staged file")));
+        }
+        if files[..position].iter().any(|earlier| earlier.name == *name) {
+            return Err(Error::Invalid(format!("two staged files are named {name:?}")));
+        }
+    }
+    Ok(())
 }
 
 fn check_container(container: &proto::Container, command: &proto::Command) -> Result<(), Error> {
@@ -157,26 +195,33 @@ fn constraints(stage: &proto::Stage) -> Box<[Constraint]> {
 
 pub fn stages(stages: &[proto::Stage]) -> Result<Vec<StageSpec>, Error> {
     let links = link_stages(stages.iter().map(|stage| (&*stage.name, &*stage.after)))?;
-    let convert = |(stage, after): (&proto::Stage, _)| {
-        let proto::RequeueOn { preempt, lost, timeout } = stage.requeue_on.unwrap_or_default();
-        StageSpec {
-            name: stage.name.as_str().into(),
-            after,
-            tasks: stage.tasks.unwrap_or(1),
-            each: stage.resources.as_ref().map(resources).unwrap_or_default(),
-            without_gpus: stage.without_gpus,
-            constraints: constraints(stage),
-            prefer: Constraint::all(labels(&stage.prefer)),
-            gang: stage.gang,
-            speculative: stage.speculative,
-            tasks_per_node: stage.tasks_per_node,
-            time_limit: stage.time_limit_ms,
-            estimate: stage.estimate_ms,
-            retries: stage.retries,
-            requeue_on: RequeueOn { preempt, lost, timeout },
-        }
-    };
-    Ok(stages.iter().zip(links).map(convert).collect())
+    Ok(stages.iter().zip(links).map(|(own, after)| StageSpec { after, ..stage(own) }).collect())
+}
+
+/// It waits for no other.
+pub(crate) fn stage(stage: &proto::Stage) -> StageSpec {
+    let proto::RequeueOn { preempt, lost, timeout } = stage.requeue_on.unwrap_or_default();
+    StageSpec {
+        name: stage.name.as_str().into(),
+        after: Box::default(),
+        tasks: stage.tasks.unwrap_or(1),
+        each: stage.resources.as_ref().map(resources).unwrap_or_default(),
+        without_gpus: stage.without_gpus,
+        constraints: constraints(stage),
+        prefer: Constraint::all(labels(&stage.prefer)),
+        gang: stage.gang,
+        speculative: stage.speculative,
+        tasks_per_node: stage.tasks_per_node,
+        time_limit: stage.time_limit_ms,
+        estimate: stage.estimate_ms,
+        retries: stage.retries,
+        requeue_on: RequeueOn { preempt, lost, timeout },
+        role: match (stage.master, stage.container_priority) {
+            (Some(master), _) => Role::Master { keeps_containers: master.keep_containers },
+            (None, Some(priority)) => Role::Containers { priority },
+            (None, None) => Role::Plain,
+        },
+    }
 }
 
 pub fn labels(labels: &BTreeMap<String, String>) -> Labels {

@@ -123,12 +123,12 @@ pub fn simulate(
 
 pub(crate) fn try_out(
     workload: &Workload,
-    mut policy: Chain,
+    policy: Chain,
     seed: u64,
     trial: Trial,
     progress: impl FnMut(usize),
 ) -> Result<Outcomes, RunError> {
-    policy.seed(seed);
+    let policy = policy.seeded(seed).map_err(|fault| RunError::Fault { after: 0, fault })?;
     let timing = Timing { workload, seed };
     let mut simulation = Simulation {
         workload,
@@ -301,7 +301,6 @@ impl Simulation<'_> {
             Event::Restart => {
                 self.count_illegal_actions();
                 self.policy = self.policy.successor(&mut self.cluster)?;
-                self.policy.seed(self.outcomes.seed);
             }
             Event::End(attempt) => self.cluster.attempt_ended(attempt, Report::new(Exit::Code(0))),
             Event::Progress { attempt, takes } => self.report_progress(attempt, takes),

@@ -32,6 +32,7 @@ pub(crate) fn read(top: Node<'_, '_>) -> Result<Import, ImportError> {
     let Reader { mut properties, mut import, .. } = reader;
     let root = &mut import.file.queue[0];
     root.max_waiting_jobs = root.max_waiting_jobs.or(most);
+    root.master_percent = root.master_percent.or(master_percent(&mut properties, MASTER_SHARE)?);
     root.user_max_running_jobs = properties.get("user.max-parallel-apps")?;
     root.min_user_percent = root.min_user_percent.or(properties.get("minimum-user-limit-percent")?);
     if import.file.queue.iter().any(|queue| queue.user_maximum.is_some()) {
@@ -53,6 +54,13 @@ pub(crate) fn read(top: Node<'_, '_>) -> Result<Import, ImportError> {
         import.note(format!("{name} = {}", value.trim()), reason);
     }
     Ok(import)
+}
+
+const MASTER_SHARE: &str = "maximum-am-resource-percent";
+
+/// Despite its name, YARN's setting is a fraction. More than the whole is no cap.
+fn master_percent(properties: &mut Properties, key: &str) -> Result<Option<f64>, ImportError> {
+    Ok(properties.get::<f64>(key)?.map(|share| ((share * 1e6).round() / 1e4).min(100.0)))
 }
 
 /// Whether the name ends in a key of one part, so that all before that must be a queue.
@@ -143,6 +151,7 @@ impl Reader {
     ) -> Result<(), ImportError> {
         let key = |key: &str| format!("{path}.{key}");
         table.max_waiting_jobs = self.applications(&key("maximum-applications"))?;
+        table.master_percent = master_percent(&mut self.properties, &key(MASTER_SHARE))?;
         let running = self.properties.get(&key("max-parallel-apps"))?;
         table.max_running_jobs = running.or(self.queue_parallel_apps);
         let mut seconds = |name: &str| {

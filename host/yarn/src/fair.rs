@@ -199,6 +199,10 @@ impl Reader {
             "weight" => table.weight = Some(parse(setting, value)?),
             "minResources" => table.guarantee = Some(amounts::read(setting, value, import)?),
             "maxResources" => table.maximum = Some(maximum(setting, value, import)?),
+            // YARN takes -1 for no cap.
+            "maxAMShare" => {
+                table.master_percent = Some(parse::<f64>(setting, value)?.abs() * 100.0)
+            }
             "maxRunningApps" => table.max_running_jobs = Some(parse(setting, value)?),
             "schedulingPolicy" | "schedulingMode" => table.order = order(setting, value, import),
             "allowPreemptionFrom" => {

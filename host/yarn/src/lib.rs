@@ -98,8 +98,8 @@ fn reason_for(key: &str) -> &'static str {
     let key = key.to_ascii_lowercase();
     let reasons = [
         ("administer", "queues have no administrators, so this list grants nothing"),
-        ("amshare", "there are no application masters"),
-        ("am-resource", "there are no application masters"),
+        ("amshare", "give the root queue a `master-percent`, which is 10 by default"),
+        ("am-resource", "it is a queue's `master-percent`, whatever the label"),
         ("preemption", "preemption is off; `preempt = true` turns it on, with no timeout"),
         ("locality", "waits are times, not missed heartbeats: see node-wait and rack-wait"),
         ("resource-calculator", "CPUs, memory and GPUs always count"),

@@ -104,14 +104,14 @@ fn a_fair_file_is_carried_over_and_the_rest_is_listed() {
     let tree = r#"
         queue = [
             { name = "root", order = "drf" },
-            { name = "etl", guarantee = { cpus = 2, memory = "1024M" }, maximum = { cpus = "50%", memory = "25%" }, order = "fifo", preemptible = false, max-running-jobs = 9 },
+            { name = "etl", guarantee = { cpus = 2, memory = "1024M" }, maximum = { cpus = "50%", memory = "25%" }, order = "fifo", master-percent = 50.0, preemptible = false, max-running-jobs = 9 },
             { name = "lab", weight = 2.5, maximum = "80%", max-running-jobs = 9 },
             { name = "lab.gpu", guarantee = { cpus = 2, memory = "512M" }, max-running-jobs = 2 },
             { name = "default" },
         ]
         rule = [{ queue = "default" }]"#;
     assert_eq!((import.policy, &import.file), ("fair", &expected(tree)));
-    assert_eq!(noted(&import), ["root.etl.maxAMShare"]);
+    assert!(noted(&import).is_empty());
 }
 
 #[test]

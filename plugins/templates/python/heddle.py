@@ -1,12 +1,46 @@
 """Heddle's interface under short names, and defaults for the calls that a policy may leave out."""
 
-from functools import cache
+import sys
+from collections.abc import Callable
+from functools import cache, wraps
+from operator import index
+from types import ModuleType
+from typing import Any
 
 import wit_world
 from componentize_py_types import Err
 from wit_world.imports import cluster, lines, types, units
 
 __all__ = ["Err", "Policy", "cluster", "lines", "manifest", "start", "types", "units"]
+
+# `datetime` imports this late, and only what is loaded now is built in.
+__import__("_strptime")
+
+# This Python has no bz2, which networkx imports without needing it.
+sys.modules["bz2"] = ModuleType("bz2")
+vars(sys.modules["bz2"])["BZ2File"] = None
+
+# The runtime stops with no traceback at a value of the wrong type, so the likely ones are checked.
+_join = lines.join
+
+
+def _checked_join(ask: int, line: int, tier: float, key: float) -> None:
+    if not 0 <= index(line) < 256:
+        raise ValueError("lines are numbered from 0 to 255")
+    _join(index(ask), line, float(tier), float(key))
+
+
+lines.join = _checked_join
+
+
+def _checked(schedule: Callable[[Any, int], float | None]) -> Callable[[Any, int], int | None]:
+    @wraps(schedule)
+    def checked(self: Any, now: int) -> int | None:
+        wake_at = schedule(self, now)
+        return None if wake_at is None else max(round(wake_at), 0)
+
+    return checked
+
 
 NO_TOPICS = types.Topics(0)
 NO_ABILITIES = types.Abilities(0)
@@ -44,6 +78,9 @@ class Policy(wit_world.WitWorld, metaclass=_OneInstance):
     """Name your subclass WitWorld, and give it `describe`, `observe` and `schedule`."""
 
     settings: dict[str, str]
+
+    def __init_subclass__(cls) -> None:
+        cls.schedule = _checked(cls.schedule)  # type: ignore[method-assign, assignment]
 
     def configure(self, settings: list[tuple[str, str]], add_on: bool) -> None:
         """To refuse a value, override this and raise `Err("the reason")`."""

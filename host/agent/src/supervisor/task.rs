@@ -37,6 +37,7 @@ pub(super) struct Task {
     pipes: Vec<(PipeReader, PipeWriter)>,
     log: Writer,
     has_own_file: bool,
+    tells_output: bool,
     /// Where its container is, and its keeper's socket.
     container: Option<(ContainerPlace, UnixStream)>,
     booked_mib: u64,
@@ -86,6 +87,7 @@ impl Task {
         };
         Ok(Self {
             attempt: launch.attempt,
+            tells_output: launch.tells_output,
             main,
             exit: None,
             grace: Duration::from_millis(launch.grace_ms) + extra_grace,
@@ -226,7 +228,7 @@ impl Task {
         let outcome = self.outcome(cgroup);
         let is_success = outcome.exit == Some(Exit::Code(0)) && !self.stopped;
         Report {
-            last_output: if is_success {
+            last_output: if is_success && !self.tells_output {
                 Default::default()
             } else {
                 self.log.last_bytes.clone().into()

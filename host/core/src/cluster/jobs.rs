@@ -6,6 +6,7 @@ use super::{Cluster, SavedStage, Upset, journal::Note};
 use crate::{
     AdmissionError, AskId, Cancellation, Effect, Event, Instant, JobId, JobSpec, JobView, Name,
     Outcome, SpecError, Verdict,
+    application::Application,
     job::{Job, Stage},
 };
 
@@ -46,32 +47,22 @@ impl Cluster {
         let has_begun = saved.iter().any(|s| s.progress.next_task + s.progress.gang_reruns > 0);
         self.ledger.count_job(seat, has_begun, 1);
         let (queue, mut saved) = (self.ledger.queue(seat), saved.into_iter());
+        let mut wishes = Vec::new();
         let stages = (0..).zip(stages).map(|(index, spec)| {
-            let SavedStage { progress, requeued, .. } = saved.next().unwrap_or_default();
-            Stage {
-                shape: self.shapes.acquire(
-                    AskId::new(id, index),
-                    &spec,
-                    &queue.settings.nodes,
-                    &owner.user,
-                    &mut self.fleet,
-                ),
-                spec,
-                progress,
-                requeued: requeued.into(),
-                running: BTreeSet::new(),
-                stopping: 0,
-                promised: 0,
-                wanted: 0,
-                dependents: Vec::new(),
-                waits_for: 0,
-                senior: None,
-                closed: false,
-                untold: false,
-                unsaved: false,
-            }
+            let (ask, mut saved) = (AskId::new(id, index), saved.next().unwrap_or_default());
+            wishes.extend(spec.role.is_containers().then(|| (ask, saved.wish.take())));
+            let nodes = &queue.settings.nodes;
+            let shape = self.shapes.acquire(ask, &spec, nodes, &owner.user, &mut self.fleet);
+            Stage::new(spec, shape, saved)
         });
-        let mut stages: Box<[Stage]> = stages.collect();
+        let mut stages: Vec<Stage> = stages.collect();
+        stages.shrink_to_fit();
+        let application = stages[0].spec.role.is_master().then(|| {
+            let is_growing = !stages[0].is_over();
+            stages[1..].iter_mut().for_each(|stage| stage.is_growing = is_growing);
+            let tasks = stages.iter().map(|stage| u64::from(stage.spec.tasks)).sum();
+            Box::new(Application { tasks, ..Application::default() })
+        });
         for index in 0..stages.len() {
             for earlier in stages[index].spec.after.clone() {
                 stages[earlier as usize].dependents.push(index as u32);
@@ -104,6 +95,7 @@ impl Cluster {
             has_begun,
             unfinished_stages: stages.iter().filter(|stage| !stage.closed).count() as u32,
             stages,
+            application,
             parents,
             children: BTreeSet::new(),
             verdict: None,
@@ -114,6 +106,10 @@ impl Cluster {
         self.jobs.insert(id, Box::new(job));
         self.plans.upsets.extend(hard.then_some((id, Upset::Unplanned)));
         self.last_job = self.last_job.max(id);
+        for (ask, wish) in wishes {
+            self.index_wish(ask, wish);
+            self.reshape_stage(ask);
+        }
         self.job_changed(id);
     }
 
@@ -129,6 +125,7 @@ impl Cluster {
         self.needs_round = true;
         self.notes.push(Note::Job(id));
         self.asks_of(id).for_each(|ask| self.touch(ask));
+        self.rank_requests(id);
     }
 
     pub fn owner(&self, job: JobId) -> Option<&Name> {
@@ -171,6 +168,7 @@ impl Cluster {
         }
         self.judge(id, Verdict::Cancelled(cause));
         self.break_promises(|promise| promise.ask.job() == id);
+        self.clear_requests(id);
         for ask in self.asks_of(id) {
             if let Some(stage) = self.stage_mut(ask) {
                 stage.abandon();
@@ -221,8 +219,12 @@ impl Cluster {
         }
         job.unfinished_stages -= 1;
         let is_last = job.unfinished_stages == 0;
+        let was_master = job.application.is_some() && ask.stage() == 0;
         if job.announced {
             self.tell(Event::AskRemoved(ask));
+        }
+        if was_master {
+            self.wind_up(ask.job(), changed);
         }
         if is_last {
             self.close_job(ask.job(), changed);

@@ -17,6 +17,7 @@ pub(super) enum Note {
 impl Cluster {
     /// What policies have not yet been told, in order.
     pub fn take_events(&mut self) -> Vec<Event> {
+        self.relocate();
         self.review_shapes();
         let mut notes = std::mem::take(&mut self.notes);
         let events = notes.drain(..).filter_map(|note| self.event_for(note)).collect();
@@ -48,9 +49,17 @@ impl Cluster {
                 stage.unsaved = false;
                 let progress = stage.progress;
                 self.effects.push(Effect::Progressed { ask, progress });
+                if self.is_located(ask) {
+                    self.save_wish(ask);
+                }
             }
         }
         std::mem::take(&mut self.effects)
+    }
+
+    /// The nodes whose state or description has changed since the last call.
+    pub fn take_changed_nodes(&mut self) -> std::collections::BTreeSet<crate::NodeId> {
+        std::mem::take(&mut self.changed_nodes)
     }
 
     pub(super) fn tell(&mut self, event: Event) {

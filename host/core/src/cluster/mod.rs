@@ -1,5 +1,6 @@
 //! The state machine. Each submodule holds one group of its operations.
 
+mod applications;
 mod calendar;
 mod copies;
 mod invariants;
@@ -99,6 +100,9 @@ pub struct Cluster {
     needs_round: bool,
     /// When something that was refused may be allowed, with nothing else having changed.
     reminder: Option<Instant>,
+    /// Stages of containers whose shapes no longer say where the next should go.
+    relocated: Vec<AskId>,
+    changed_nodes: BTreeSet<NodeId>,
     notes: Vec<journal::Note>,
     unsaved: Vec<AskId>,
     effects: Vec<Effect>,

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use super::{Cluster, Upset};
 use crate::{
-    Event, Exit, JobSpec, Name, NodeId, NodeSpec, NodeState, Report, Resources, SpecError,
+    Event, Exit, Name, NodeId, NodeSpec, NodeState, Report, Resources, SpecError, StageSpec,
     WHOLE_GPU, limits, resources::Room,
 };
 
@@ -43,8 +43,8 @@ impl Cluster {
 
     /// Gives each stage that asks only for GPU memory the share that this is of the smallest GPU that
     /// has enough. Queues count shares, so the share must not depend on where the task lands.
-    pub fn size_gpu_shares(&self, job: &mut JobSpec) {
-        for each in job.stages.iter_mut().filter(|s| !s.without_gpus).map(|stage| &mut stage.each) {
+    pub fn size_gpu_shares(&self, stages: &mut [StageSpec]) {
+        for each in stages.iter_mut().filter(|s| !s.without_gpus).map(|stage| &mut stage.each) {
             if each.gpu_millis == 0 && (1..=limits::MEMORY_MIB).contains(&each.gpu_memory_mib) {
                 let whole = Resources { gpu_millis: WHOLE_GPU, ..each.clone() };
                 let nodes = self.nodes().iter().filter(|node| node.state != NodeState::Lost);
@@ -127,6 +127,7 @@ impl Cluster {
             NodeState::Draining | NodeState::Lost => {}
         }
         self.fleet.set_state(id, state);
+        self.changed_nodes.insert(id);
         self.plans.next_mending = 0;
         self.fleet_changed = true;
         self.needs_round = true;
@@ -146,6 +147,9 @@ impl Cluster {
             }
         }
         affected.sort_unstable();
-        affected.into_iter().for_each(|ask| self.touch(ask));
+        for ask in affected {
+            self.touch(ask);
+            self.rank_requests(ask.job());
+        }
     }
 }

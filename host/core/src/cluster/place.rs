@@ -160,6 +160,30 @@ impl Cluster {
         at_most: u32,
         expected: Option<Millis>,
     ) -> Result<Vec<Started>, Refusal> {
+        self.relocate();
+        let step = if self.is_located(ask) { at_most.min(1) } else { at_most };
+        let mut started = self.place_alike(ask, target, step, expected)?;
+        self.relocate();
+        // A pin may name devices, or a node that the request no longer allows.
+        while step < at_most
+            && (started.len() as u32) < at_most
+            && !matches!(target, Target::On { .. })
+        {
+            let Ok(next) = self.place_alike(ask, target, 1, expected) else { break };
+            started.extend(next);
+            self.relocate();
+        }
+        Ok(started)
+    }
+
+    /// For tasks that all have the shape that the ask has now.
+    fn place_alike(
+        &mut self,
+        ask: AskId,
+        target: &Target,
+        at_most: u32,
+        expected: Option<Millis>,
+    ) -> Result<Vec<Started>, Refusal> {
         let (id, pending, claim) = self.request(ask, expected)?;
         let wanted = at_most.min(pending).min(self.allowance(ask)?);
         let (shape, fleet) = (&mut self.shapes[id], &self.fleet);

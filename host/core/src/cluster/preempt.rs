@@ -41,23 +41,24 @@ struct Forecast {
 }
 
 impl Cluster {
-    /// Up to `limit` attempts in the queue itself that may be preempted now, newest first.
+    /// Up to `limit` attempts in the queue itself that may be preempted now: newest first, and masters last.
     /// If some are too young, there is a round when the first of those is old enough.
     pub fn preemptible(&mut self, queue: &str, limit: u32) -> Vec<Attempt> {
         let Some(queue) = self.ledger.tree.position(queue) else { return Vec::new() };
         let all = (queue as u32, AttemptId(0))..=(queue as u32, AttemptId(u64::MAX));
         let attempts = self.preemptions.marked.range(all).rev();
-        let (mut found, mut next) = (Vec::new(), None);
+        let (mut found, mut masters, mut next) = (Vec::new(), Vec::new(), None);
         for attempt in attempts.filter_map(|(_, id)| self.attempt(*id)) {
             match self.preemptible_from(attempt) {
                 _ if found.len() >= limit as usize => break,
                 None => {}
                 Some(from) if from > self.now => next = Some(from),
+                Some(_) if self.role(attempt.ask).is_master() => masters.push(attempt.clone()),
                 Some(_) => found.push(attempt.clone()),
             }
         }
         next.into_iter().for_each(|at| self.remind(at));
-        found
+        found.into_iter().chain(masters).take(limit as usize).collect()
     }
 
     fn preemptible_from(&self, attempt: &Attempt) -> Option<Instant> {
@@ -136,6 +137,9 @@ impl Cluster {
                 groups.push(group);
             }
         }
+        // A master is worth all of its containers, whatever the policy's order.
+        let is_master = |id| self.attempt(id).is_some_and(|a| self.role(a.ask).is_master());
+        groups.sort_by_key(|group: &Vec<_>| group.iter().copied().any(is_master));
         Ok(groups)
     }
 
@@ -251,6 +255,7 @@ impl Cluster {
                 for (node, gpus) in promise.places {
                     self.start(promise.ask, node, gpus);
                 }
+                self.relocate();
             } else if let Some(&next) = self.preemptions.leaving.first() {
                 promise.waits_for.push(next);
                 self.book_promise(&promise, 1);

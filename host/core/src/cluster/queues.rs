@@ -91,22 +91,34 @@ impl Cluster {
 
     /// Call when the nodes that the job's queue or user may use have changed.
     pub(super) fn reshape(&mut self, id: JobId) {
-        let Some(job) = self.jobs.get_mut(&id) else { return };
+        self.asks_of(id).for_each(|ask| self.reshape_stage(ask));
+    }
+
+    pub(super) fn reshape_stage(&mut self, ask: AskId) {
+        let Some(job) = self.jobs.get_mut(&ask.job()) else { return };
         let (nodes, user) = (&self.ledger.queue(job.seat).settings.nodes, &job.view.owner.user);
-        for (index, stage) in (0..).zip(&mut job.stages).filter(|(_, stage)| !stage.closed) {
-            let ask = AskId::new(id, index);
-            let shape = self.shapes.acquire(ask, &stage.spec, nodes, user, &mut self.fleet);
-            for attempt in stage.running.iter().filter_map(|id| self.attempts.get(id)) {
-                self.shapes[stage.shape].count_presence(attempt.node, -1);
+        let stage = &mut job.stages[ask.stage() as usize];
+        if stage.closed {
+            return;
+        }
+        let located = job.application.as_ref().and_then(|a| a.locate(ask.stage(), &stage.spec));
+        let spec = located.as_ref().unwrap_or(&stage.spec);
+        let shape = self.shapes.acquire(ask, spec, nodes, user, &mut self.fleet);
+        let old = std::mem::replace(&mut stage.shape, shape);
+        if shape != old {
+            // Only a limit on each node makes presence count.
+            let present = stage.running.iter().take_while(|_| stage.spec.tasks_per_node.is_some());
+            for attempt in present.filter_map(|id| self.attempts.get(id)) {
+                self.shapes[old].count_presence(attempt.node, -1);
                 self.shapes[shape].count_presence(attempt.node, 1);
             }
             if stage.wanted > 0 {
-                self.shapes[stage.shape].waiting.remove(&ask);
+                self.shapes[old].waiting.remove(&ask);
                 self.shapes[shape].waiting.insert(ask);
             }
-            self.shapes.release(std::mem::replace(&mut stage.shape, shape), &mut self.fleet);
             self.reservations.fulfil(ask);
         }
+        self.shapes.release(old, &mut self.fleet);
     }
 
     /// Works out each queue's amounts for the ready nodes, and tells policies what changed.

@@ -17,6 +17,7 @@ pub struct SavedStage {
     pub requeued: Vec<Task>,
     /// As it was last planned, with the slots that have been used since.
     pub slots: Vec<Slot>,
+    pub wish: Option<crate::Wish>,
 }
 
 #[derive(Debug, Clone)]

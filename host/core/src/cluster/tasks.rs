@@ -3,7 +3,7 @@
 use super::Cluster;
 use crate::{
     AskId, Attempt, AttemptId, Devices, Effect, Ending, Event, Instant, NodeId, Outcome, Report,
-    Run, Task, Verdict, node::Booking,
+    Role, Run, Task, Verdict, node::Booking,
 };
 
 impl Cluster {
@@ -36,6 +36,7 @@ impl Cluster {
         };
         self.effects.push(Effect::Started(attempt.clone()));
         self.book(attempt);
+        self.note_grant(ask, id, node);
         self.progressed(ask);
         Some(id)
     }
@@ -145,7 +146,11 @@ impl Cluster {
         self.needs_round = true;
         let ask = attempt.ask;
         let at = self.now.saturating_sub(report.age).max(attempt.started);
-        let ending = Ending::new(report, attempt.stopping);
+        let (mut ending, role) = (Ending::new(report, attempt.stopping), self.role(ask));
+        let application = self.jobs.get(&ask.job()).and_then(|job| job.application.as_ref());
+        if role.is_master() && application.is_some_and(|a| a.has_succeeded) {
+            ending.outcome = Outcome::Succeeded;
+        }
         self.tell(Event::AttemptEnded { attempt: id, ask, outcome: ending.outcome });
         self.effects.push(Effect::Ended { attempt: attempt.clone(), ending: ending.clone(), at });
         let (outcome, took) = (ending.outcome, at - attempt.started);
@@ -158,6 +163,9 @@ impl Cluster {
             self.count_ending(&attempt, ending);
         }
         self.remember(&attempt, at);
+        if let Role::Master { keeps_containers } = role {
+            self.drop_containers(ask.job(), keeps_containers);
+        }
         self.settle(vec![ask]);
         if !self.preemptions.promises.is_empty() {
             self.keep_promises();
@@ -175,7 +183,9 @@ impl Cluster {
         let outcomes = [ending.outcome].into_iter().chain(attempt.original_outcome);
         let rerun =
             outcomes.filter_map(|o| stage.rerun(task, o)).min_by_key(|task| task.retries_used);
-        let progress = &mut stage.progress;
+        let (role, progress) = (stage.spec.role, &mut stage.progress);
+        // A master that has given its verdict has nothing left to do.
+        let rerun = rerun.filter(|_| !(role.is_master() && is_judged));
         progress.running -= 1;
         let is_gang = stage.spec.gang;
         // The first member to fail decides for its gang. The rest go down because of it.
@@ -184,6 +194,8 @@ impl Cluster {
         match (ending.outcome, rerun) {
             (Outcome::Succeeded | Outcome::Superseded, _) => progress.succeeded += 1,
             _ if is_cancelled || is_bystander => progress.cancelled += 1,
+            (Outcome::Cancelled, _) if role.is_containers() => progress.cancelled += 1,
+            _ if role.is_containers() => progress.failed += 1,
             (_, Some(task)) if !is_gang => {
                 stage.requeued.push_back(task);
                 self.effects.push(Effect::Requeued { ask, task });

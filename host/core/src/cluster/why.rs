@@ -23,6 +23,8 @@ pub enum Wait {
     Jobs(Vec<JobId>),
     Stages(Vec<Name>),
     GangStopping,
+    /// Its master has asked for other containers more urgently.
+    Outranked,
     NoNodeReady,
     /// This node could hold it, and no ready one could.
     Drained(Name),
@@ -60,6 +62,7 @@ impl fmt::Display for Wait {
             Self::Jobs(jobs) => write!(f, "waits for job {} to succeed", list(jobs)),
             Self::Stages(stages) => write!(f, "waits for stage {} to succeed", list(stages)),
             Self::GangStopping => f.write_str("runs again once the rest of its gang has stopped"),
+            Self::Outranked => f.write_str("waits for its master's more urgent asks"),
             Self::NoNodeReady => f.write_str("no node is ready yet, so it waits for an agent"),
             Self::Drained(node) => write!(f, "it needs a node that is drained, such as {node}"),
             Self::TooLarge(cause) => write!(f, "no node can hold it: {cause}"),
@@ -151,6 +154,8 @@ impl Cluster {
             Wait::Booked(slot.start.saturating_sub(self.now))
         } else if stage.promised > 0 {
             Wait::Promised
+        } else if job.is_outranked(stage) {
+            Wait::Outranked
         } else if let Err(limit) = self.ledger.allowance(job.charge(stage)) {
             Wait::Limit(limit)
         } else {

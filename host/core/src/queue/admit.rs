@@ -217,7 +217,7 @@ impl Queue {
         }
     }
 
-    fn complete(&self, stage: &mut StageSpec) -> Result<(), AdmissionError> {
+    pub(crate) fn complete(&self, stage: &mut StageSpec) -> Result<(), AdmissionError> {
         let (settings, each) = (&self.settings, &mut stage.each);
         if stage.without_gpus {
             (each.gpu_millis, each.gpu_memory_mib, each.gpu_model) = (0, 0, None);

@@ -48,6 +48,7 @@ pub struct QueueTable {
     pub groups: Option<Words>,
     pub closed: Option<bool>,
     pub order: Option<QueueOrder>,
+    pub master_percent: Option<f64>,
     pub min_user_percent: Option<f64>,
     pub user_weights: Option<BTreeMap<String, f64>>,
     pub preempt: Option<bool>,

@@ -15,7 +15,7 @@ use crate::{AccountId, Instant, Name, StageSpec, timeline::Calendar};
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Seat {
     pub(crate) queue: u32,
-    user: u32,
+    pub(super) user: u32,
 }
 
 /// One task, as limits see it.
@@ -33,6 +33,7 @@ pub(crate) struct Charge {
     /// ever, so that one refusal holds for its whole lane.
     pub(crate) during: (Instant, Instant),
     pub(crate) is_booked: bool,
+    pub(crate) is_master: bool,
 }
 
 impl Charge {
@@ -48,6 +49,7 @@ impl Charge {
             is_first: true,
             during: (0, Instant::MAX),
             is_booked: false,
+            is_master: stage.role.is_master(),
         }
     }
 
@@ -74,6 +76,9 @@ pub(super) enum Whose {
     User(u32),
     /// That which cannot be preempted, and so may not borrow.
     Firm,
+    /// Application masters: all, and one user's.
+    Masters,
+    MastersOf(u32),
 }
 
 /// With the queue's position.
@@ -145,7 +150,7 @@ impl Ledger {
     }
 
     pub(super) fn user(&self, whose: Whose) -> Option<Name> {
-        let Whose::User(number) = whose else { return None };
+        let (Whose::User(number) | Whose::MastersOf(number)) = whose else { return None };
         Some(self.users[number as usize].clone())
     }
 
@@ -166,7 +171,7 @@ impl Ledger {
         match whose {
             Whose::All => &self.tree.queues[queue].caps,
             Whose::User(_) => &self.tree.queues[queue].user_caps,
-            Whose::Firm => &Caps::NONE,
+            Whose::Firm | Whose::Masters | Whose::MastersOf(_) => &Caps::NONE,
         }
     }
 
@@ -194,12 +199,18 @@ impl Ledger {
         });
     }
 
-    pub(crate) fn hold(&mut self, Charge { seat, each, preemptible, .. }: Charge, tasks: i64) {
-        self.change(seat, !preemptible, |tally| {
-            for (used, each) in tally.used.iter_mut().zip(each) {
+    pub(crate) fn hold(&mut self, charge: Charge, tasks: i64) {
+        let hold = |tally: &mut Tally| {
+            for (used, each) in tally.used.iter_mut().zip(charge.each) {
                 *used = used.saturating_add_signed(each as i64 * tasks);
             }
-        });
+        };
+        self.change(charge.seat, !charge.preemptible, hold);
+        if charge.is_master {
+            for scope in charge.seat.master_scopes() {
+                hold(self.parts.entry(scope).or_default());
+            }
+        }
     }
 
     pub(crate) fn want(&mut self, Charge { seat, each, .. }: Charge, tasks: i64) {
@@ -214,7 +225,11 @@ impl Ledger {
     pub(crate) fn agrees_with(&self, other: &Self) -> bool {
         let by_name = |ledger: &Self| -> FxHashMap<_, _> {
             let parts = ledger.parts.iter().filter(|(_, tally)| **tally != Tally::default());
-            parts.map(|(&(queue, whose), &tally)| ((queue, ledger.user(whose)), tally)).collect()
+            parts
+                .map(|(&(queue, whose), &tally)| {
+                    ((queue, std::mem::discriminant(&whose), ledger.user(whose)), tally)
+                })
+                .collect()
         };
         self.tallies == other.tallies && by_name(self) == by_name(other)
     }

@@ -23,10 +23,16 @@ pub struct Limit {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Kind {
+pub(super) enum Kind {
     Amount { resource: usize, used: u64, needed: u64, allowed: u64, held_for: Option<JobId> },
     RunningJobs(u32),
     WaitingJobs(u32),
+}
+
+impl Limit {
+    fn is_on_masters(&self) -> bool {
+        matches!(self.scope.1, Whose::Masters | Whose::MastersOf(_))
+    }
 }
 
 impl fmt::Display for Limit {
@@ -42,6 +48,11 @@ impl fmt::Display for Limit {
                 if self.scope.1 == Whose::Firm {
                     write!(f, "jobs without `--requeue-on preempt` must stay within ")?;
                     write!(f, "the guarantee of {who}, {allowed}, and they use {used}")?;
+                } else if self.is_on_masters() {
+                    write!(
+                        f,
+                        "the masters of {who} may have {allowed} (master-percent), and use {used}"
+                    )?;
                 } else {
                     write!(f, "{who} has a {key}maximum of {allowed}, and uses {used}")?;
                 }
@@ -86,10 +97,11 @@ impl Ledger {
             Whose::Firm => Some(view.guarantee[r]),
             Whose::All => stated[r].map(|_| view.maximum[r]),
             Whose::User(_) => stated[r].map(|_| view.user_maximum[r]),
+            Whose::Masters | Whose::MastersOf(_) => None,
         })
     }
 
-    fn limit(&self, scope: Scope, kind: Kind) -> Limit {
+    pub(super) fn limit(&self, scope: Scope, kind: Kind) -> Limit {
         let queue = self.tree.queues[scope.0].name.clone();
         Limit { queue, user: self.user(scope.1), scope, kind }
     }
@@ -109,6 +121,7 @@ impl Ledger {
 
     /// How many such tasks may start now, which is at least a whole gang.
     pub(crate) fn allowance(&self, charge: Charge) -> Result<u32, Limit> {
+        self.check_master(charge)?;
         // One that waits for running jobs to end must not hold those up.
         let is_full = |scope| {
             self.caps(scope).running_jobs.is_some_and(|most| self.tally(scope).running_jobs >= most)
@@ -127,6 +140,21 @@ impl Ledger {
             let held = holder(scope).filter(|w| !is_free && w.priority >= charge.priority);
             Ok(count.min(self.headroom(scope, self.peak(scope, charge), charge, held)?))
         })
+    }
+
+    /// What is left for the seat under every maximum and of the cluster: now, or if nothing ran.
+    pub(crate) fn spare(&self, seat: Seat, is_now: bool) -> Amounts {
+        let limits = self.scopes(seat).filter(|scope| scope.1 != Whose::Firm);
+        let whole = ((0, Whose::All), self.views[0].maximum.map(Some));
+        limits.map(|scope| (scope, self.allowed(scope))).chain([whole]).fold(
+            [u64::MAX; 3],
+            |least, (scope, allowed)| {
+                let used = if is_now { self.tally(scope).used } else { [0; 3] };
+                std::array::from_fn(|r| {
+                    allowed[r].map_or(least[r], |most| least[r].min(most.saturating_sub(used[r])))
+                })
+            },
+        )
     }
 
     /// Whether what is entered already passes one of the charge's limits while it would run.
@@ -187,12 +215,25 @@ impl Ledger {
                 user = u64::from(number) + 1;
             }
         }
-        AccountId(queue << 35 | user << 2 | u64::from(is_firm) << 1 | u64::from(is_first))
+        if charge.is_master {
+            (queue, user) = (u64::from(charge.seat.queue) + 1, u64::from(charge.seat.user) + 1);
+        }
+        AccountId(
+            u64::from(charge.is_master) << 62
+                | queue << 35
+                | user << 2
+                | u64::from(is_firm) << 1
+                | u64::from(is_first),
+        )
     }
 
     pub(crate) fn note_refusal(&mut self, ask: AskId, charge: Charge, limit: &Limit) {
         // The job may have begun in this very round, and the policy then knows only its old account.
         let accounts = [charge, Charge { is_first: true, ..charge }].map(|c| self.account(c));
+        if limit.is_on_masters() {
+            // The cap grows with what is free, so any end in the cluster may ease it.
+            return self.refused.entry((0, Whose::All)).or_default().extend(accounts);
+        }
         self.refused.entry(limit.scope).or_default().extend(accounts);
         if matches!(limit.kind, Kind::Amount { .. }) && self.never_allows(charge).is_none() {
             let (priority, need) = (charge.priority, charge.need());

@@ -6,6 +6,7 @@ mod booked;
 mod file;
 mod ledger;
 mod limit;
+mod masters;
 mod quota;
 mod tree;
 

@@ -69,6 +69,7 @@ pub(crate) struct Inherited {
     pub(super) max_priority: i32,
     pub(super) hard_deadlines: Option<bool>,
     pub(super) order: Option<QueueOrder>,
+    pub(super) master_percent: f64,
     pub(super) min_user_percent: f64,
     pub(super) user_weights: Arc<[(Name, f64)]>,
     pub(crate) preempt: bool,
@@ -95,6 +96,7 @@ impl Default for Inherited {
             max_priority: i32::MAX,
             hard_deadlines: None,
             order: None,
+            master_percent: 10.0,
             min_user_percent: 100.0,
             user_weights: Arc::default(),
             preempt: false,
@@ -405,6 +407,7 @@ impl Inherited {
             };
             weights.iter().map(weight).collect::<Result<_, String>>()
         });
+        let masters = table.master_percent.unwrap_or(self.master_percent);
         let percent = table.min_user_percent.unwrap_or(self.min_user_percent);
         Ok(Self {
             submitters: People::new(&table.users, &table.groups)?.map_or(self.submitters, Arc::new),
@@ -436,6 +439,7 @@ impl Inherited {
             max_priority: self.max_priority.min(table.max_priority.unwrap_or(i32::MAX)),
             hard_deadlines: table.hard_deadlines.or(self.hard_deadlines),
             order: table.order.or(self.order),
+            master_percent: within("master-percent", masters, 0.0, 100.0)?,
             min_user_percent: within("min-user-percent", percent, 0.0, 100.0)?,
             user_weights: weights.transpose()?.unwrap_or(self.user_weights),
             preempt: table.preempt.unwrap_or(self.preempt),

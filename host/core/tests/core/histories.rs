@@ -25,6 +25,9 @@ enum Step {
     End(Index, i32),
     Wait(Millis),
     NewRound,
+    SubmitMaster(StageSpec, bool, (&'static str, &'static str)),
+    Request(Index, RequestKey, RequestChange),
+    Release(Index),
 }
 
 const TREES: &[&str] = &[
@@ -72,6 +75,8 @@ fn step() -> impl Strategy<Value = Step> {
     let stages = prop::collection::vec((stage(), prop::option::of(any())), 1..4);
     let seat =
         (prop::sample::select(&["ada", "bob"][..]), prop::sample::select(&["a", "b", "a.x"][..]));
+    let place = (prop::sample::select(&["0", "1", "2", "/a", "/b"][..]), 0..3_u32, prop::bool::ANY);
+    let places = prop::collection::vec(place, 0..3);
     prop_oneof![
         4 => (0..12_u8, 1..9_u64, 0..3_u64, prop::bool::ANY).prop_map(|(n, c, g, r)| Step::Join(n, c, g, r)),
         1 => any().prop_map(Step::Silence),
@@ -79,7 +84,7 @@ fn step() -> impl Strategy<Value = Step> {
         1 => (stages.clone(), 0..2_000_000_u64, seat.clone()).prop_map(|(s, d, to)| Step::SubmitHard(s, d, to)),
         4 => (any(), prop::bool::ANY).prop_map(|(first, preempts)| Step::Plan(first, preempts)),
         5 => any().prop_map(Step::Speculate),
-        4 => (stages, prop::option::weighted(0.2, any()), seat).prop_map(|(s, a, to)| Step::Submit(s, a, to)),
+        4 => (stages, prop::option::weighted(0.2, any()), seat.clone()).prop_map(|(s, a, to)| Step::Submit(s, a, to)),
         1 => prop::sample::select(TREES).prop_map(Step::SetQueues),
         6 => (any(), any()).prop_map(|(ask, first)| Step::MakeRoom(ask, first)),
         1 => any().prop_map(Step::Cancel),
@@ -89,6 +94,11 @@ fn step() -> impl Strategy<Value = Step> {
         9 => (any(), prop::sample::select(&[0, 0, 0, 1][..])).prop_map(|(a, code)| Step::End(a, code)),
         2 => (0..300_000_u64).prop_map(Step::Wait),
         4 => Just(Step::NewRound),
+        2 => (stage(), prop::bool::ANY, seat).prop_map(|(stage, keeps, to)| Step::SubmitMaster(stage, keeps, to)),
+        6 => (any(), (0..3, 0..2_u64), 0..5_u32, prop::bool::weighted(0.7), places).prop_map(|(job, key, count, relax, places)| {
+            Step::Request(job, key, crate::applications::wanted(key.0, count, relax, &places))
+        }),
+        1 => any().prop_map(Step::Release),
     ]
 }
 
@@ -208,7 +218,16 @@ impl Disk {
                 assert!(self.jobs.remove(&job).unwrap().running.is_empty())
             }
             Effect::Planned { ask, slots } => self.stage(ask).slots = slots,
-            Effect::Used(_) | Effect::Ran(_) => {}
+            Effect::Requested { ask, spec, wish, .. } => {
+                let job = self.jobs.get_mut(&ask.job()).unwrap();
+                if ask.stage() as usize == job.stages.len() {
+                    job.stages.push(SavedStage::default());
+                    job.spec.stages.push(StageSpec::default());
+                }
+                job.spec.stages[ask.stage() as usize] = *spec;
+                self.stage(ask).wish = wish;
+            }
+            Effect::Used(_) | Effect::Ran(_) | Effect::Granted { .. } => {}
         }
     }
 
@@ -345,7 +364,10 @@ fn apply(cluster: &mut Cluster, disk: &mut Disk, known: &Mirror, step: &Step) ->
             let is_judged = !matches!(result, Err(Refusal::NotAllowed | Refusal::OverLimit));
             if !matches!(target, Target::On { .. }) && is_judged {
                 assert!(!is_open || result.is_ok(), "an opening was refused");
-                let is_plain = is_free && !spec.gang && spec.tasks_per_node.is_none();
+                let is_plain = is_free
+                    && !spec.role.is_containers()
+                    && !spec.gang
+                    && spec.tasks_per_node.is_none();
                 assert!(
                     !is_plain || fits == (result != Err(Refusal::NoRoom)),
                     "the search is wrong"
@@ -360,6 +382,20 @@ fn apply(cluster: &mut Cluster, disk: &mut Disk, known: &Mirror, step: &Step) ->
         }
         Step::Wait(time) => cluster.advance(cluster.now() + time),
         Step::NewRound => cluster.begin_round(),
+        Step::SubmitMaster(stage, keeps_containers, seat) => {
+            let role = Role::Master { keeps_containers: *keeps_containers };
+            let stage = StageSpec { role, tasks: 1, speculative: false, ..stage.clone() };
+            disk.submit(cluster, spec(known, &[(stage, None)], *seat)?);
+        }
+        Step::Request(job, key, change) => {
+            let masters = known
+                .asks
+                .values()
+                .filter(|ask| ask.running > 0 && cluster.role(ask.id).is_master());
+            let job = pick(job, masters.map(|ask| ask.id.job()))?;
+            cluster.request_containers(job, [(*key, change.clone())].into()).unwrap();
+        }
+        Step::Release(attempt) => cluster.release(pick(attempt, known.attempts.iter().copied())?),
     }
     Some(())
 }

@@ -19,6 +19,8 @@ pub(crate) enum Kind {
     RelayJoin,
     Node,
     Relay,
+    /// For one attempt of an application's master. It has the name of the job's owner.
+    Master,
     /// It has no secret. It keeps the name of a relay that was revoked from being claimed again.
     Retired,
 }
@@ -34,6 +36,11 @@ pub(crate) struct Grant {
 }
 
 impl Grant {
+    /// Whether administrators see it, and can revoke it.
+    pub(crate) fn is_listed(&self) -> bool {
+        !matches!(self.kind, Kind::Retired | Kind::Master)
+    }
+
     pub(crate) fn id(&self) -> String {
         token::id(&self.sha256)
     }

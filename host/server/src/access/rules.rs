@@ -10,6 +10,7 @@ pub(crate) enum Right {
     Agent,
     Member,
     Joiner,
+    Master,
 }
 
 impl Right {
@@ -21,11 +22,15 @@ impl Right {
                     "Jobs",
                     "Submit" | "Wait" | "Cancel" | "Update" | "List" | "Show" | "Why" | "Logs",
                 )
-                | ("Jobs", "ListNodes" | "History")
+                | ("Jobs", "ListNodes" | "History" | "PutFile" | "Contact")
                 | ("Policies", "List" | "Show")
                 | ("Queues", "List" | "Export")
                 | ("Access", "WhoAmI"),
             ) => Self::AnyUser,
+            None if path.starts_with("/grpc.reflection.") || path.starts_with("/grpc.health.") => {
+                Self::AnyUser
+            }
+            Some(("Masters", _)) => Self::Master,
             Some(("Agents", _)) => Self::Agent,
             Some(("Members", "WatchHosts")) => Self::Member,
             Some(("Members", "Join")) => Self::Joiner,
@@ -48,8 +53,10 @@ pub(crate) fn check(caller: &Caller, right: Right) -> Result<(), Error> {
         (Caller::Person(_), Right::Member | Right::Joiner) => {
             "that is a user's token; `heddle token create` makes one for joining".into()
         }
+        (Caller::Person(_), Right::Master) => return Err(Error::NotAMaster),
         (Caller::Machine(grant), _) => match (grant.kind, right) {
             (Kind::Node, Right::Agent)
+            | (Kind::Master, Right::Master)
             | (Kind::Node | Kind::Relay, Right::Member)
             | (Kind::Join | Kind::RelayJoin, Right::Joiner) => return Ok(()),
             (kind, _) => format!(

@@ -1,7 +1,7 @@
 //! Changes to tokens, and the record of what administrators do.
 
 use heddle_core::{Instant, Millis, units::DAY};
-use heddle_proto::{JoinRequest, Token, is_plain_name};
+use heddle_proto::{JoinRequest, Token, is_plain_name, token::Hash};
 
 use super::Engine;
 use crate::{
@@ -25,7 +25,7 @@ impl Engine {
     }
 
     pub(crate) fn tokens(&self) -> Vec<Token> {
-        let mut grants = self.keyring.select(|grant| grant.kind != Kind::Retired);
+        let mut grants = self.keyring.select(Grant::is_listed);
         grants.sort_by_key(|grant| (grant.created, grant.sha256));
         grants.iter().map(|grant| Token::from(&**grant)).collect()
     }
@@ -37,8 +37,8 @@ impl Engine {
         Ok(())
     }
 
-    fn withdraw(&mut self, grant: &Grant) -> store::Result<()> {
-        let (keyring, sha256) = (self.keyring.clone(), grant.sha256);
+    pub(super) fn withdraw(&mut self, sha256: Hash) -> store::Result<()> {
+        let keyring = self.keyring.clone();
         self.replies.push(Box::new(move |failure| {
             if failure.is_none() {
                 keyring.remove(&sha256);
@@ -49,15 +49,14 @@ impl Engine {
 
     pub(crate) fn revoke(&mut self, ids: &[String], user: &str) -> Result<(), Error> {
         let ids = std::collections::BTreeSet::from_iter(ids);
-        let grants =
-            self.keyring.select(|grant| grant.kind != Kind::Retired && ids.contains(&grant.id()));
+        let grants = self.keyring.select(|grant| grant.is_listed() && ids.contains(&grant.id()));
         if let Some(id) = ids.iter().find(|&&id| grants.iter().all(|grant| grant.id() != *id)) {
             return Err(Error::Invalid(format!(
                 "there is no token {id:?}; `heddle token list` lists them"
             )));
         }
         for grant in grants {
-            self.withdraw(&grant)?;
+            self.withdraw(grant.sha256)?;
             let action = format!("revoked {}", grant.title());
             match grant.kind {
                 // A node's name stays taken anyway, by the node's own record.
@@ -107,10 +106,10 @@ impl Engine {
                 "the name {name} is taken; give another --name, or take it over with a token from `heddle token create{flag} --node {name}`"
             ));
         }
-        holders.iter().try_for_each(|old| self.withdraw(old))?;
+        holders.iter().try_for_each(|old| self.withdraw(old.sha256))?;
         if !invitation.name.is_empty() {
             // Used again, it would let another machine oust this one.
-            self.withdraw(invitation)?;
+            self.withdraw(invitation.sha256)?;
         }
         let grant = Grant { sha256, kind, name, created: clock::wall(), expires: None };
         let action = format!("joined with {}, and has {}", invitation.title(), grant.title());
@@ -120,7 +119,7 @@ impl Engine {
     pub(crate) fn delete_records(&mut self, before: Instant) -> Result<(), Error> {
         let stale = clock::wall().saturating_sub(EXPIRED_KEPT);
         for grant in self.keyring.select(|grant| grant.expires.is_some_and(|at| at < stale)) {
-            self.withdraw(&grant)?;
+            self.withdraw(grant.sha256)?;
         }
         Ok(self.store.delete_records(before)?)
     }

@@ -93,7 +93,7 @@ impl Agents {
     }
 }
 
-fn clip(text: String) -> String {
+pub(super) fn clip(text: String) -> String {
     text.chars().take(CAUSE_CHARS).collect()
 }
 
@@ -217,6 +217,17 @@ impl Engine {
         self.agents.end_notes.insert(id, note);
         self.cluster
             .attempt_ended(id, Report { exit, stopped: report.stopped, age: report.age_ms });
+    }
+
+    /// The job of a live attempt, if that is on the node, or on any.
+    pub(crate) fn job_on(
+        &self,
+        attempt: AttemptId,
+        node: Option<&str>,
+    ) -> Option<heddle_core::JobId> {
+        let attempt = self.cluster.attempt(attempt)?;
+        let own = &self.cluster.node(attempt.node)?.spec().name;
+        node.is_none_or(|node| node == &**own).then(|| attempt.ask.job())
     }
 
     pub(crate) fn has_agents(&self) -> bool {

@@ -26,6 +26,7 @@ impl Engine {
         {
             return Ok(SubmitResponse { id: id.0, warnings: Vec::new() });
         }
+        let files = self.store.uploaded(&owner.user, submission.files())?;
         let mut spec = heddle_core::JobSpec { owner, ..Default::default() };
         std::mem::swap(&mut spec, &mut submission.spec);
         let mut doom = None;
@@ -38,7 +39,7 @@ impl Engine {
             let verdict = read::verdict(self.store.db(), parent)?;
             doom = doom.or(verdict.map(|verdict| verdict.for_children(parent)));
         }
-        self.cluster.size_gpu_shares(&mut spec);
+        self.cluster.size_gpu_shares(&mut spec.stages);
         self.cluster.queue_tree().admit(&mut spec)?;
         submission.note_admission(&spec);
         let (stages, is_hard) = (spec.stages.len(), spec.hard);
@@ -47,6 +48,7 @@ impl Engine {
             self.seek_promise(id).inspect_err(|_| self.cluster.withdraw(id))?;
         }
         self.store.save_job(id, &submission, self.cluster.now())?;
+        files.into_iter().try_for_each(|file| self.store.attach_file(id, file))?;
         let warning = match doom {
             Some(cause) => {
                 let _ = self.cluster.cancel(id, cause);
@@ -75,6 +77,7 @@ impl Engine {
     /// Adds what is not stored. Call between batches.
     pub(crate) fn add_live_state(&self, id: JobId, detail: &mut JobDetail) {
         detail.promise = self.cluster.promise(id).map(|promise| promise.to_string());
+        detail.master = self.masters.status(id);
         let listed = detail.attempts.iter_mut().filter(|attempt| attempt.ended.is_none());
         let mut listed: HashMap<_, _> =
             listed.map(|a| ((a.stage.clone(), a.task, a.attempt), a)).collect();
@@ -154,7 +157,10 @@ impl Engine {
         let (state, tasks) = (job.state(), job.tasks.unwrap_or_default());
         let mut reasons = Vec::from_iter(job.reason);
         if state == JobState::Succeeded {
-            reasons.push("every task exited with status 0".into());
+            let is_clean = tasks.succeeded == tasks.total;
+            reasons.push(
+                if is_clean { "every task succeeded" } else { "its master succeeded" }.into(),
+            );
         }
         if tasks.running > 0 {
             reasons.push(format!("{} of its {} tasks are running", tasks.running, tasks.total));

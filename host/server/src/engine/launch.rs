@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use heddle_core::{AskId, Attempt};
-use heddle_proto::{Empty, Launch, OutputFile, launch::Output, push_variable};
+use heddle_proto::{Command, Empty, Launch, OutputFile, launch::Output, push_variable};
 use rustc_hash::FxHashMap;
 
 use super::{Engine, gang::Gang};
@@ -26,27 +26,40 @@ pub(super) struct Launcher {
 }
 
 fn load(db: &store::Db, ask: AskId) -> store::Result<(StageInJob, Vec<u8>)> {
-    let found = read::stage(db, ask)?;
+    let (mut found, mut source) = (read::stage(db, ask)?, ask);
+    if found.stage.container_priority.is_some() {
+        source = AskId::new(ask.job(), 0);
+        let masters = read::stage(db, source)?.stage.command;
+        found.stage.command = masters.map(|command| Command { output: String::new(), ..command });
+    }
     let has_image = found.stage.command.as_ref().is_some_and(|command| command.container.is_some());
     let mut environment = if has_image { Vec::new() } else { read::environment(db, ask.job())? };
     if let Some(command) = &found.stage.command {
         push_variable(&mut environment, "PWD", &command.cwd);
     }
-    environment.extend(read::variables(db, ask)?);
+    environment.extend(read::variables(db, source)?);
     push_variable(&mut environment, "HEDDLE_JOB_ID", ask.job().to_string());
     push_variable(&mut environment, "HEDDLE_STAGE", &found.stage.name);
-    push_variable(
-        &mut environment,
-        "HEDDLE_TASK_COUNT",
-        found.stage.tasks.unwrap_or(1).to_string(),
-    );
+    if source == ask {
+        let count = found.stage.tasks.unwrap_or(1);
+        push_variable(&mut environment, "HEDDLE_TASK_COUNT", count.to_string());
+    }
     Ok((found, environment))
 }
 
 impl Engine {
     /// Queues the order. It is sent after the commit.
     pub(super) fn launch(&mut self, attempt: &Attempt) -> store::Result<()> {
-        let cache = &mut self.launcher.stages;
+        // The launch of an attempt that has ended already would only have to be stopped.
+        let Some(role) = self.cluster.attempt(attempt.id).map(|_| self.cluster.role(attempt.ask))
+        else {
+            return Ok(());
+        };
+        let own = role.is_containers().then(|| self.store.command_of(attempt.id)).transpose()?;
+        if own == Some(None) {
+            return Ok(());
+        }
+        let (own, cache) = (own.flatten(), &mut self.launcher.stages);
         if !cache.contains_key(&attempt.ask) {
             if cache.len() == STAGES_CACHED {
                 cache.clear();
@@ -57,9 +70,14 @@ impl Engine {
         if found.stage.gang && !self.launcher.last_gang.as_ref().is_some_and(|g| g.has(attempt)) {
             self.launcher.last_gang = Some(self.gang(attempt)?);
         }
+        let secret =
+            role.is_master().then(|| self.admit_master(attempt, &found.user)).transpose()?;
         let node = self.cluster.node(attempt.node).map_or("", |node| &node.spec().name);
         let mut environment = Vec::with_capacity(shared.len() + 256);
         environment.extend_from_slice(shared);
+        for entry in own.iter().flat_map(|own| &own.env) {
+            environment.extend(entry.iter().chain(&[0]));
+        }
         push_variable(&mut environment, "HEDDLE_TASK_INDEX", attempt.task.index.to_string());
         push_variable(&mut environment, "HEDDLE_ATTEMPT", attempt.task.attempt.to_string());
         push_variable(&mut environment, "HEDDLE_NODE", node);
@@ -76,7 +94,14 @@ impl Engine {
         let command = found.stage.command.as_ref();
         let launch = Launch {
             attempt: attempt.id.0,
-            argv: command.map(|command| command.argv.clone()).unwrap_or_default(),
+            tells_output: own.is_some(),
+            argv: own
+                .map(|own| own.argv)
+                .or_else(|| Some(command?.argv.clone()))
+                .unwrap_or_default(),
+            files: command.map(|command| command.files.clone()).unwrap_or_default(),
+            among_files: command.is_some_and(|command| command.among_files),
+            master_secret: secret.map(|secret| secret.to_string()).unwrap_or_default(),
             cwd: command.map(|command| command.cwd.clone()).unwrap_or_default(),
             environment: environment.into(),
             output,

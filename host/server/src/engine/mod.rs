@@ -11,6 +11,7 @@ mod gang;
 mod handle;
 mod jobs;
 mod launch;
+mod masters;
 mod nodes;
 mod policy;
 mod queues;
@@ -29,8 +30,8 @@ use tokio::sync::oneshot;
 pub(crate) use turns::Lane;
 
 use self::{
-    agents::Agents, handle::Input, launch::Launcher, policy::Policy, turns::Turns,
-    watchers::Watchers,
+    agents::Agents, handle::Input, launch::Launcher, masters::Masters, policy::Policy,
+    turns::Turns, watchers::Watchers,
 };
 use crate::{
     Config, Error,
@@ -54,6 +55,7 @@ pub(crate) struct Engine {
     policy: Policy,
     agents: Agents,
     launcher: Launcher,
+    masters: Masters,
     watchers: Watchers,
     replies: Vec<Reply>,
     keyring: Keyring,
@@ -75,6 +77,7 @@ impl Engine {
             (Clock::after(store.clock()?), store::policies::lineage(store.db())?);
         let mut cluster = empty_cluster(&config, &clock);
         let records = store.load(&mut cluster)?;
+        let masters = Masters::load(&store, &mut cluster)?;
         keyring.reset(store.grants()?);
         // Following the clock keeps ids unique even after the store is replaced by an older one.
         let epoch = store.begin_epoch(clock.now() / 1_000)?;
@@ -88,6 +91,7 @@ impl Engine {
             policy: Policy::new(lineage),
             agents: Agents::new(epoch, records),
             launcher: Launcher::default(),
+            masters,
             watchers: Watchers::default(),
             replies: Vec::new(),
             keyring,
@@ -114,10 +118,15 @@ impl Engine {
         let (mut changes, mut queries) = (Turns::new(), Turns::new());
         while !self.is_deposed {
             let backlog = (!changes.is_empty() || !queries.is_empty()).then_some(0);
-            let timer = [backlog, self.cluster.next_timer(), self.policy_timer()]
-                .into_iter()
-                .flatten()
-                .min();
+            let timer = [
+                backlog,
+                self.cluster.next_timer(),
+                self.masters.next_timer(),
+                self.policy_timer(),
+            ]
+            .into_iter()
+            .flatten()
+            .min();
             let first =
                 match inputs.recv_timeout(timer.map_or(Duration::MAX, |t| self.clock.until(t))) {
                     Ok(input) => Some(input),
@@ -132,6 +141,7 @@ impl Engine {
             }
             self.cluster.advance(self.clock.now());
             changes.go_round(|work| work(&mut self));
+            self.enforce_master_timers();
             self.run_policy();
             if let Err(cause) = self.finish_batch() {
                 if self.store.is_shared() {
@@ -157,7 +167,16 @@ impl Engine {
 
     /// Brings the open transaction up to date with the core.
     fn save_effects(&mut self) -> store::Result<()> {
-        let effects = self.cluster.take_effects();
+        // Following one effect can end a container, which has effects of its own.
+        loop {
+            match self.cluster.take_effects() {
+                effects if effects.is_empty() => return Ok(()),
+                effects => self.follow_effects(effects)?,
+            }
+        }
+    }
+
+    fn follow_effects(&mut self, effects: Vec<Effect>) -> store::Result<()> {
         for effect in &effects {
             let mut note = Default::default();
             match effect {
@@ -165,6 +184,7 @@ impl Engine {
                 Effect::Ended { attempt, .. } => note = self.agents.forget(attempt.id),
                 _ => {}
             }
+            self.tell_master(effect, &mut note)?;
             self.store.save(effect, &self.cluster, note)?;
             self.watchers.note(effect);
         }
@@ -177,8 +197,10 @@ impl Engine {
 
     fn finish_batch(&mut self) -> store::Result<()> {
         if self.failure.is_none() {
-            let committed =
-                self.save_effects().and_then(|()| self.store.commit(self.cluster.now()));
+            let committed = self
+                .save_effects()
+                .and_then(|()| self.answer_masters())
+                .and_then(|()| self.store.commit(self.cluster.now()));
             self.written(committed);
         }
         let failure = self.failure.take();
@@ -205,6 +227,7 @@ impl Engine {
         self.store.roll_back();
         let mut cluster = empty_cluster(&self.config, &self.clock);
         let records = self.store.load(&mut cluster)?;
+        self.masters = Masters::load(&self.store, &mut cluster)?;
         cluster.skip_ids(JobId(0), self.cluster.last_attempt());
         self.keyring.reset(self.store.grants()?);
         self.policy.reset(store::policies::lineage(self.store.db())?);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use heddle_core::{Name, Owner, SpecError};
 use heddle_proto::{
-    Vouch, account,
+    MASTER_HEADER, Vouch, account,
     route::VOUCH_HEADER,
     token::{Hash, Secret},
 };
@@ -56,14 +56,20 @@ impl Gate {
     }
 
     pub(super) async fn admit(&self, peer: &Peer, mut request: Request) -> Result<Response, Error> {
+        // A load balancer has no token, and learns only that this host leads.
+        if request.uri().path() == "/grpc.health.v1.Health/Check" {
+            let Ok(response) = self.routes.clone().oneshot(request).await;
+            return Ok(response);
+        }
+        let right = Right::needed_for(request.uri().path());
         let (caller, revoked) = match peer.origin() {
+            _ if right == Right::Master => self.master(peer, request.headers())?,
             Origin::Local { uid } => (self.person(relay::vouch_for(uid).await?, false)?, None),
             _ => {
                 self.bearer(peer, &MetadataMap::from_headers(std::mem::take(request.headers_mut())))
                     .await?
             }
         };
-        let right = Right::needed_for(request.uri().path());
         access::check(&caller, right)?;
         let is_stream = matches!(
             request.uri().path().strip_prefix("/heddle.v1.Jobs/"),
@@ -73,6 +79,9 @@ impl Gate {
             (_, Right::Agent | Right::Member) => None,
             (Caller::Person(person), _) => {
                 Some(self.quotas.open(&person.owner.user, person.is_admin, is_stream)?)
+            }
+            (Caller::Machine(grant), Right::Master) => {
+                Some(self.quotas.open(&grant.name.as_str().into(), false, false)?)
             }
             (Caller::Machine(grant), _) => {
                 Some(self.quotas.open(&grant.title().into(), false, false)?)
@@ -90,6 +99,21 @@ impl Gate {
             .filter(|_| right != Right::Joiner)
             .map(|token| Box::pin(token.cancelled_owned()));
         Ok(response.map(|body| Body::new(Guarded { body, revoked, _call: call })))
+    }
+
+    /// Its credential has a header of its own, since a relay's token may be in the usual one.
+    fn master(
+        &self,
+        peer: &Peer,
+        headers: &http::HeaderMap,
+    ) -> Result<(Caller, Option<CancellationToken>), Error> {
+        let secret =
+            headers.get(MASTER_HEADER).and_then(|text| text.to_str().ok()?.parse::<Secret>().ok());
+        let key = secret.and_then(|secret| self.keyring.get(&secret.sha256()));
+        let (grant, revoked) =
+            key.filter(|(grant, _)| grant.kind == Kind::Master).ok_or(Error::NotAMaster)?;
+        peer.recognise(|| grant.title().into());
+        Ok((Caller::Machine(grant), Some(revoked)))
     }
 
     fn person(

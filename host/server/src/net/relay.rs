@@ -7,7 +7,7 @@ use std::{
 };
 
 use heddle_proto::{
-    Vouch, account,
+    MASTER_HEADER, Vouch, account,
     route::{Link, Route, VOUCH_HEADER, root_cause},
 };
 use prost::Message;
@@ -68,7 +68,7 @@ impl Relay {
         uid: u32,
         mut request: Request,
     ) -> Result<Response, Status> {
-        // None of the caller's own headers go on, so it cannot add its word to the relay's.
+        // Of the caller's own headers, only a master's goes on, so it cannot add its word to the relay's.
         let mut metadata = MetadataMap::new();
         metadata.insert_bin(
             VOUCH_HEADER,
@@ -76,7 +76,9 @@ impl Relay {
         );
         metadata.insert("content-type", MetadataValue::from_static("application/grpc"));
         metadata.insert("te", MetadataValue::from_static("trailers"));
+        let master = request.headers_mut().remove(MASTER_HEADER);
         *request.headers_mut() = metadata.into_headers();
+        master.map(|credential| request.headers_mut().insert(MASTER_HEADER, credential));
         let _ = timeout(PATIENCE, async { self.0.wait_for(Result::is_ok).await.map(drop) }).await;
         let upstream = self.0.borrow().clone().map_err(untouched)?;
         let link = upstream.link(uid).await?;

@@ -1,4 +1,6 @@
-use heddle_proto::{AgentMessage, Empty, HostMessage, OutputPart, agents_server::Agents};
+use heddle_proto::{
+    AgentMessage, Empty, FetchRequest, FilePart, HostMessage, OutputPart, agents_server::Agents,
+};
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::{StreamExt, wrappers::UnboundedReceiverStream};
 use tonic::{Request, Response, Status, Streaming, codegen::BoxStream};
@@ -65,6 +67,11 @@ impl Agents for Services {
             order
         });
         Ok(Response::new(Box::pin(orders)))
+    }
+
+    async fn fetch(&self, request: Request<FetchRequest>) -> Answer<FilePart> {
+        let node = machine(&request).map(|node| node.name.clone());
+        Ok(self.fetch_part(node, request.into_inner()).await?.into())
     }
 
     async fn send_output(&self, request: Request<Streaming<OutputPart>>) -> Answer<Empty> {

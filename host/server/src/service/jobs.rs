@@ -1,8 +1,9 @@
 use heddle_core::{JobId, SpecError};
 use heddle_proto::{
-    CancelResponse, DrainRequest, Empty, Explanation, HistoryPage, HistoryRequest, JobDetail,
-    JobEnd, JobIds, JobPage, ListRequest, LogChunk, LogsRequest, NodeList, ShowRequest,
-    SubmitRequest, SubmitResponse, UpdateRequest, WhyRequest, jobs_server::Jobs,
+    CancelResponse, ContactRequest, DrainRequest, Empty, Explanation, FilePart, FileState,
+    HistoryPage, HistoryRequest, JobDetail, JobEnd, JobIds, JobPage, ListRequest, LogChunk,
+    LogsRequest, MasterContact, NodeList, ShowRequest, SubmitRequest, SubmitResponse,
+    UpdateRequest, WhyRequest, jobs_server::Jobs,
 };
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::{ReceiverStream, UnboundedReceiverStream};
@@ -29,6 +30,7 @@ fn job_ids(mut ids: Vec<u64>) -> Result<Vec<JobId>, Error> {
 
 /// Leaves out what could hold its owner's secrets.
 fn withhold(detail: &mut JobDetail) {
+    detail.master = None;
     detail.stages.iter_mut().for_each(|stage| (stage.command, stage.cwd) = Default::default());
     for attempt in &mut detail.attempts {
         attempt.last_output = None;
@@ -165,6 +167,16 @@ impl Jobs for Services {
     async fn logs(&self, request: Request<LogsRequest>) -> Answer<Self::LogsStream> {
         let (call, request) = self.open(request)?;
         Ok(Response::new(self.outputs.stream(call, request).into()))
+    }
+
+    async fn put_file(&self, request: Request<FilePart>) -> Answer<FileState> {
+        let (call, part) = self.open(request)?;
+        Ok(call.put_file(part).await?.into())
+    }
+
+    async fn contact(&self, request: Request<ContactRequest>) -> Answer<MasterContact> {
+        let (Call { by, engine, .. }, ContactRequest { id }) = self.open(request)?;
+        Ok(engine.read(move |engine| engine.contact(JobId(id), &by)).await?.into())
     }
 
     async fn drain_nodes(&self, request: Request<DrainRequest>) -> Answer<Empty> {

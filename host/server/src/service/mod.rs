@@ -2,8 +2,10 @@
 
 mod access;
 mod agents;
+mod files;
 mod jobs;
 mod logs;
+mod masters;
 mod policies;
 mod queues;
 
@@ -11,8 +13,8 @@ use std::sync::Arc;
 
 use heddle_proto::{
     MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES, access_server::AccessServer, agents_server::AgentsServer,
-    jobs_server::JobsServer, members_server::MembersServer, policies_server::PoliciesServer,
-    queues_server::QueuesServer,
+    jobs_server::JobsServer, masters_server::MastersServer, members_server::MembersServer,
+    policies_server::PoliciesServer, queues_server::QueuesServer,
 };
 use tonic::{Request, Response, Status, service::Routes};
 
@@ -75,15 +77,28 @@ impl Services {
     }
 
     pub(crate) fn routes(self) -> Routes {
-        Routes::new(JobsServer::new(self.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
-            .add_service(
-                PoliciesServer::new(self.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
-            )
-            .add_service(
-                QueuesServer::new(self.clone()).max_decoding_message_size(MAX_REQUEST_BYTES),
-            )
-            .add_service(AccessServer::new(self.clone()))
-            .add_service(MembersServer::new(self.clone()))
-            .add_service(AgentsServer::new(self).max_decoding_message_size(MAX_REQUEST_BYTES))
+        let reflection = || {
+            tonic_reflection::server::Builder::configure()
+                .register_encoded_file_descriptor_set(heddle_proto::DESCRIPTORS)
+                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+        };
+        let routes =
+            Routes::new(JobsServer::new(self.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
+                .add_service(
+                    PoliciesServer::new(self.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
+                )
+                .add_service(
+                    QueuesServer::new(self.clone()).max_decoding_message_size(MAX_REQUEST_BYTES),
+                )
+                .add_service(AccessServer::new(self.clone()))
+                .add_service(MembersServer::new(self.clone()))
+                .add_service(
+                    MastersServer::new(self.clone()).max_decoding_message_size(MAX_REQUEST_BYTES),
+                )
+                .add_service(AgentsServer::new(self).max_decoding_message_size(MAX_REQUEST_BYTES))
+                .add_service(tonic_health::server::health_reporter().1);
+        // The descriptors are fixed at build time, and a test reads them back.
+        let routes = reflection().build_v1().into_iter().fold(routes, Routes::add_service);
+        reflection().build_v1alpha().into_iter().fold(routes, Routes::add_service)
     }
 }

@@ -155,6 +155,9 @@ impl Store {
             of_live_jobs!("task, number, retries_used", "requeued", "ORDER BY ask, task"),
             &|stage, row| task(row).map(|task| stage.requeued.push(task)),
         )?;
+        add(of_live_jobs!("wish", "wishes", ""), &|stage, row| {
+            row.json("wish").map(|wish| stage.wish = wish)
+        })?;
         add(of_live_jobs!("slots", "plans", ""), &|stage, row| {
             let slots = row.json::<Vec<(String, _, _)>>("slots")?.into_iter();
             stage.slots = slots

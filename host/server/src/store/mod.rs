@@ -2,7 +2,9 @@
 //! [`Readers`].
 
 pub(crate) mod access;
+pub(crate) mod applications;
 mod db;
+pub(crate) mod files;
 mod gangs;
 pub(crate) mod lease;
 mod load;

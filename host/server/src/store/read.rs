@@ -177,12 +177,21 @@ pub(crate) fn past_jobs(
             db.all(sql, params![ask.0], |row| Ok((row.at(0)?, row.at(1)?)))?;
         runs.dedup_by_key(|(task, _)| *task);
         let task_ms = runs.into_iter().map(|(_, took)| took).collect();
-        Ok(proto::PastStage { stage: Some(proto::Stage { command: None, ..stage }), task_ms })
+        Ok(proto::PastStage {
+            stage: Some(proto::Stage {
+                command: None,
+                master: None,
+                container_priority: None,
+                ..stage
+            }),
+            task_ms,
+        })
     };
     let past_job = |job: proto::Job| {
         let (id, sql) = (JobId(job.id), "SELECT groups FROM jobs WHERE id = ?");
         let groups = db.one(sql, params![id.0], |row| row.json("groups"))?.unwrap_or_default();
-        let stages = (0..).zip(stages::of_job(db, id)?);
+        let stages =
+            (0..).zip(stages::of_job(db, id)?).filter(|(_, (stage, _))| stage.tasks != Some(0));
         let stages =
             stages.map(|(position, (stage, _))| past_stage(AskId::new(id, position), stage));
         Ok(proto::PastJob { job: Some(job), groups, stages: stages.collect::<Result<_>>()? })
@@ -271,7 +280,14 @@ pub(crate) fn detail(db: &Db, id: JobId, limit: u32) -> Result<proto::JobDetail,
     }
     let more_attempts = attempts.len() > limit as usize;
     attempts.truncate(limit as usize);
-    Ok(proto::JobDetail { job: Some(job), stages, attempts, more_attempts, promise: None })
+    Ok(proto::JobDetail {
+        job: Some(job),
+        stages,
+        attempts,
+        more_attempts,
+        promise: None,
+        master: None,
+    })
 }
 
 /// A stage, with what launching its tasks and finding their output need from its job.
@@ -287,6 +303,10 @@ impl StageInJob {
     /// "the task", "task 3", "stage train" or "task 3 of stage train".
     pub(crate) fn name_of_task(&self, task: u32) -> String {
         match (self.stages > 1, self.stage.tasks > Some(1)) {
+            _ if self.stage.master.is_some() => "the master".into(),
+            _ if self.stage.container_priority.is_some() => {
+                format!("task {task} of {}", self.stage.name)
+            }
             (false, false) => "the task".into(),
             (false, true) => format!("task {task}"),
             (true, false) => format!("stage {}", self.stage.name),

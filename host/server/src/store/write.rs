@@ -161,6 +161,10 @@ self.db.write("DELETE FROM plans WHERE ask >= ? AND ask < ?", params![first, end
                 }
                 self.db.write("UPDATE jobs SET ended = ? WHERE id = ?", params![cluster.now(), job.0])
             }
+            Effect::Requested { ask, spec, job_tasks, wish } => {
+                self.save_request(*ask, spec, *job_tasks, wish.as_ref())
+            }
+            Effect::Granted { .. } => Ok(()),
             Effect::Used(usage) => self.save_usage(usage),
             Effect::Ran(run) => self.db.write(
                 "INSERT INTO runs VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9)

@@ -258,6 +258,7 @@ fn stages(tables: Vec<StageTable>) -> Result<(Vec<StageSpec>, Vec<Work>), String
         }
         let other = table.resources.into_iter().filter(|(_, amount)| *amount > 0).collect();
         let spec = StageSpec {
+            role: heddle_core::Role::Plain,
             name: name.into(),
             after,
             tasks,

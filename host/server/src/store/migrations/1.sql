@@ -111,6 +111,39 @@ CREATE TABLE plans (ask INTEGER PRIMARY KEY, slots TEXT NOT NULL) STRICT;
 CREATE TABLE ports (port INTEGER PRIMARY KEY, ask INTEGER NOT NULL, number INTEGER NOT NULL) STRICT;
 CREATE INDEX ports_by_gang ON ports (ask, number);
 
+-- These three are for live applications only. A wish says where a stage's containers are wanted.
+CREATE TABLE masters (job INTEGER PRIMARY KEY, spec BLOB NOT NULL) STRICT;
+CREATE TABLE wishes (ask INTEGER PRIMARY KEY, wish TEXT NOT NULL) STRICT;
+CREATE TABLE containers (
+    id INTEGER PRIMARY KEY,
+    job INTEGER NOT NULL,
+    spec BLOB NOT NULL,
+    met TEXT NOT NULL,
+    is_known INTEGER NOT NULL,
+    -- Once its master has started it.
+    command BLOB
+) STRICT;
+CREATE INDEX containers_by_job ON containers (job);
+
+CREATE TABLE files (
+    id INTEGER PRIMARY KEY,
+    owner TEXT NOT NULL,
+    sha256 BLOB NOT NULL,
+    size INTEGER NOT NULL,
+    stored INTEGER NOT NULL,
+    is_whole INTEGER NOT NULL,
+    touched INTEGER NOT NULL,
+    UNIQUE (owner, sha256)
+) STRICT;
+CREATE TABLE file_parts (
+    file INTEGER NOT NULL,
+    position INTEGER NOT NULL,
+    data BLOB NOT NULL,
+    PRIMARY KEY (file, position)
+) STRICT;
+CREATE TABLE job_files (job INTEGER NOT NULL, file INTEGER NOT NULL, PRIMARY KEY (job, file)) STRICT, WITHOUT ROWID;
+CREATE INDEX jobs_by_file ON job_files (file);
+
 CREATE TABLE nodes (
     name TEXT PRIMARY KEY,
     spec BLOB NOT NULL,
