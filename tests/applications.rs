@@ -22,6 +22,14 @@ static PACKAGE: LazyLock<String> = LazyLock::new(|| {
     folder
 });
 
+/// `cargo test` builds the examples too.
+pub(crate) fn wordcount() -> String {
+    Path::new(env!("CARGO_BIN_EXE_heddle"))
+        .with_file_name("examples/wordcount")
+        .display()
+        .to_string()
+}
+
 fn with_python(mut command: Command) -> Command {
     command.env("PATH", tools().unwrap()).env("PYTHONPATH", &*PACKAGE);
     command
@@ -85,10 +93,9 @@ fn wordcount_agrees_with_unix_tools_though_its_master_an_agent_and_the_host_are_
         (0..random.random_range(200_000..300_000)).map(|_| *letters.choose(&mut random).unwrap()),
     );
     cluster.site.write("text", text);
-    let wordcount = Path::new(env!("CARGO_BIN_EXE_heddle")).with_file_name("examples/wordcount");
     let run = cluster.site.command(&format!(
         "run --master -- {NOTING_PID} {} text --maps 40 --pause 200",
-        wordcount.display()
+        wordcount()
     ));
     let counted = cluster.run_through_faults(run);
     let site = &cluster.site;
@@ -102,7 +109,7 @@ fn wordcount_agrees_with_unix_tools_though_its_master_an_agent_and_the_host_are_
     assert!(counted.len() > 10_000 && counted == expected.stdout);
     assert!(site.ok("show 1 --json").contains("fails once on purpose"));
     site.fails(
-        &format!("run --master -- {} missing", wordcount.display()),
+        &format!("run --master -- {} missing", wordcount()),
         "the master failed: cannot read missing",
     );
 }
@@ -112,9 +119,8 @@ fn the_maps_of_wordcount_run_where_their_pieces_are() {
     let mut site = Site::new("", 9);
     site.start_agent("b", "--cpus 9");
     site.write("text", "to be or not to be");
-    let wordcount = Path::new(env!("CARGO_BIN_EXE_heddle")).with_file_name("examples/wordcount");
     assert_eq!(
-        site.ok(&format!("run --master -- {} text", wordcount.display())),
+        site.ok(&format!("run --master -- {} text", wordcount())),
         "be\t2\nnot\t1\nor\t1\nto\t2\n"
     );
     let attempts = site.show(1)["attempts"].as_array().unwrap().clone();

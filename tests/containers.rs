@@ -359,3 +359,14 @@ fn gpus_are_asked_for_in_each_engines_way_and_never_dropped_in_silence() {
         assert_eq!(site.node()["free"]["gpu_millis"], 1_000);
     }
 }
+
+#[test]
+fn staged_files_are_in_a_container_wherever_it_runs() {
+    let Some(dock) = Dock::new() else { return };
+    dock.site.write("data", "staged");
+    assert_eq!(dock.site.run(&format!("{IMAGE} --file data"), "cat data; ls"), "stageddata\n");
+    assert_eq!(
+        dock.site.run(&format!("{IMAGE} --file data=x --cwd ."), "cat $HEDDLE_FILES/x"),
+        "staged"
+    );
+}

@@ -283,3 +283,26 @@ fn a_leader_that_is_stopped_gives_its_lease_up_and_so_does_one_that_no_node_reac
     signal(site.pid("second"), Signal::TERM);
     until(|| database.query("SELECT holder IS NULL FROM heddle.lease") == "t");
 }
+
+#[test]
+fn an_application_and_its_files_outlive_the_leader_whether_its_node_has_joined_or_is_the_standbys()
+{
+    let wordcount = crate::applications::wordcount();
+    for node in ["n", "own"] {
+        let Some((mut site, _database)) = pair() else { return };
+        site.start_agent("own", "--cpus 2");
+        site.write("text", "a b a\n".repeat(1_000));
+        let line = format!(
+            "run --master --constraint node={node} --file text -- {wordcount} text --maps 20 --pause 200"
+        );
+        let run = site.spawn(&line);
+        until(|| {
+            site.output("show 1").status.success()
+                && site.show(1)["tasks"]["succeeded"].as_u64() > Some(0)
+        });
+        site.kill("first");
+        assert_eq!(text(&run.wait_with_output().unwrap().stdout), "a\t2000\nb\t1000\n");
+        let attempts = site.show(1)["attempts"].as_array().unwrap().clone();
+        assert!(attempts.iter().all(|attempt| attempt["attempt"] == 1));
+    }
+}

@@ -253,3 +253,24 @@ fn a_host_that_is_not_root_is_closed_to_others_unless_it_is_shared() {
     let shared = Lab::new("ada", "--shared").unwrap();
     assert_eq!(shared.json("bob", "whoami")["admin"], false);
 }
+
+#[test]
+fn a_users_staged_files_and_master_are_their_own() {
+    let Some(lab) = Lab::with_agent() else { return };
+    lab.site.write("data", "secret");
+    let script = format!(
+        "cat data > copy; echo $PWD $(id -un) $(cat copy) > {}; sleep 600",
+        lab.site.path("said").display()
+    );
+    ok(lab.by("ada", &format!("submit --master --file data -- sh -c '{script}'")));
+    until(|| lab.site.read("said").ends_with('\n'));
+    let said = lab.site.read("said");
+    let (folder, rest) = said.split_once(' ').unwrap();
+    assert_eq!(rest, "ada secret\n");
+    fails(lab.by("bob", &format!("run -- cat {folder}/data")), "Permission denied");
+    fails(lab.by("bob", &format!("run -- ls {folder}/../cache")), "Permission denied");
+    fails(lab.by("ada", &format!("run -- chmod u+w {folder}/data")), "not permitted");
+    fails(lab.by("bob", "master 1"), "only its owner");
+    ok(lab.by("ada", "cancel 1"));
+    fs::remove_dir_all(std::path::Path::new(folder).parent().unwrap()).unwrap();
+}
