@@ -197,7 +197,7 @@ async fn lead(Options { file, maps, reduces, .. }: Options) -> Result<()> {
                 },
                 retries: 3,
                 ..Task::default()
-            });
+            })?;
         }
         while let Some(ended) = master.next().await? {
             if !ended.has_succeeded() {

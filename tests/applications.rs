@@ -205,3 +205,37 @@ fn the_python_package_works_on_the_socket_and_with_a_token_and_passes_its_linter
         .unwrap();
     assert!(linted.status.success(), "{}", text(&[linted.stdout, linted.stderr].concat()));
 }
+
+const DAWDLER: &str = r#"
+import time
+from heddle import Master, Need, Task
+
+master = Master()
+for wrong in [lambda: Task([]), lambda: Task("echo hi"), lambda: Need(only_there=True), lambda: master.avoid("no such!")]:
+    try:
+        wrong()
+        print("accepted")
+    except ValueError:
+        pass
+tasks = [master.submit(Task(["sh", "-c", f"echo {n}; sleep 0.3"], Need(cpus=0.1))) for n in range(12)]
+master.next(0.2)
+time.sleep(1)
+for number, ended in enumerate(master):
+    time.sleep(0.5)
+    if number == 8:
+        for task in tasks:
+            master.cancel(task)
+print("heard of", number + 1)
+"#;
+
+#[test]
+fn a_master_that_takes_its_time_over_ends_is_not_silent_and_following_gives_its_containers_output()
+{
+    let Some(_) = tools() else { return };
+    let site = Site::new("master-silent-after = '4s'", 3);
+    site.write("master.py", DAWDLER);
+    ok(with_python(site.command("submit --master --retries 0 -- python3 master.py")));
+    let numbers = String::from_iter((0..12).map(|n| format!("{n}\n")));
+    assert_eq!(site.ok("logs --follow 1"), format!("heard of 9\n{numbers}"));
+    site.ok("wait 1");
+}

@@ -140,7 +140,7 @@ fn example_29_asks_replace_and_a_repeat_changes_nothing_even_across_a_restart() 
     assert_eq!(master.send(request(0, 5)).unwrap().order(), Order::Resync);
     site.fails(&format!("master {job}"), "has not registered");
     let registration = master.register().unwrap();
-    assert_eq!((registration.largest.unwrap().cpu_millis, registration.nodes.len()), (1_000, 1));
+    assert_eq!((registration.largest.unwrap().cpu_millis, registration.nodes.len()), (0, 1));
     assert_eq!(master.send(request(0, 5)).unwrap().response_id, 1);
     let second = master.send(request(1, 3)).unwrap();
     for _ in 0..2 {
@@ -300,6 +300,8 @@ fn a_credential_serves_one_attempt_of_one_application_and_containers_are_kept_on
             need: Need::default(),
             ..Task::default()
         });
+        let task = task.unwrap();
+        assert!(master.submit(Task::default()).is_err() && master.avoid("no such!").is_err());
         site.release();
         let ended = master.next().await.unwrap().unwrap();
         assert_eq!(

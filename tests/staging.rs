@@ -17,7 +17,7 @@ fn staged_files_reach_a_joined_node_once_as_they_were_at_submission() {
     site.write("gone/empty", "");
     site.write("expected", &data);
     let script = format!(
-        "cmp 'a b.bin' {} && test ! -s nothing && stat -c %i 'a b.bin'",
+        "cmp 'a b.bin' {} && test ! -s nothing && stat -c %i ../cache/* | xargs",
         site.path("expected").display()
     );
     let mut submit =
@@ -36,11 +36,16 @@ fn staged_files_reach_a_joined_node_once_as_they_were_at_submission() {
 }
 
 #[test]
-fn a_task_can_spoil_no_later_tasks_copy_and_what_it_writes_is_left() {
+fn a_task_can_spoil_no_other_tasks_copy_and_what_it_writes_is_left() {
     let site = Site::new("", 1);
     site.write("data", "one\n");
-    let folder =
-        site.run("--file data", "chmod u+w data; echo two >> data; echo result > made; pwd");
+    let folder = site.run(
+        "--file data",
+        "cp -p data kept; chmod u+w data; echo two >> data; echo result > made; pwd",
+    );
+    assert_eq!(site.run("--file data", "cat ../cache/*"), "one\n");
+    assert_eq!(site.read(&format!("{}/kept", folder.trim())), "one\n");
+    assert_eq!(site.run("--file data", "stat -c %h data"), "1\n");
     assert_eq!(site.run("--file data --cwd .", "cat $HEDDLE_FILES/data; test -d home"), "one\n");
     assert_eq!(site.read(&format!("{}/made", folder.trim())), "result\n");
     assert_eq!(fs::metadata(folder.trim()).unwrap().mode() & 0o077, 0);

@@ -89,6 +89,12 @@ pub fn is_plain_name(name: &str) -> bool {
         && !name.trim_matches('.').is_empty()
 }
 
+/// Whether a master may ask for it: a node's name, or a slash and a rack's.
+pub fn is_place(place: &str) -> bool {
+    let is_rack = |rack: &str| (1..=1_024).contains(&rack.len()) && !rack.contains('|');
+    place.strip_prefix('/').map_or_else(|| is_plain_name(place), is_rack)
+}
+
 /// Whether it names an entry of a folder, and nothing outside that.
 pub fn is_file_name(name: &str) -> bool {
     !matches!(name, "" | "." | "..") && name.len() <= 255 && !name.contains(['/', '\0'])

@@ -3,6 +3,7 @@
 import hmac
 import math
 import os
+import re
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,6 +18,13 @@ from .v1.client_pb2 import Empty
 from .v1.job_pb2 import Resources
 
 LONGEST_WAIT = 60.0
+# While it hands out ends that it already has, the host still hears from it this often.
+LONGEST_SILENCE = 1.0
+
+
+def _check_place(place: str) -> None:
+    if not re.fullmatch(r"/[^|]{1,1024}|(?!\.+$)[\w.-]{1,200}", place):
+        raise ValueError(f"{place!r} is neither a node's name, nor a slash and a rack's")
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,12 @@ class Need:
     places: tuple[str, ...] = ()
     """Names of nodes, and of racks after a slash, to try first."""
     only_there: bool = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.places, str) or (self.only_there and not self.places):
+            raise ValueError('places is a tuple such as ("a", "/rack"), and only_there needs one')
+        for place in self.places:
+            _check_place(place)
 
     def asks(self, request_id: int, count: int) -> Iterator[calls.Ask]:
         each = Resources(cpu_millis=round(self.cpus * 1000), gpu_millis=round(self.gpus * 1000))
@@ -56,6 +70,16 @@ class Task:
     label: str = ""
     """If an earlier attempt of the master left a container with this label, it takes that over."""
     failures: int = field(default=0, init=False)
+
+    def __post_init__(self) -> None:
+        """The host would refuse a whole call for one such task."""
+        words = [*map(os.fsencode, self.argv), *(f"{k}={v}".encode() for k, v in self.env.items())]
+        if isinstance(self.argv, str) or not self.argv or not self.argv[0]:
+            raise ValueError(f'{self.argv!r} is not a list of words, such as ["sh", "-c", "..."]')
+        if any(b"\0" in word for word in words) or any(not k or "=" in k for k in self.env):
+            raise ValueError(f"{self.argv!r} has a zero byte, or a variable with no proper name")
+        if len(self.label.encode()) > 1024:
+            raise ValueError("a label may have 1,024 bytes")
 
 
 @dataclass(frozen=True)
@@ -91,6 +115,7 @@ class Master:
         self._ended: deque[Ended] = deque()
         self._blacklist: list[str] = []
         self._draft = calls.AllocateRequest()
+        self._last_answer = time.monotonic()
 
     def _call(self, method: str, request: Message, answer: type[M]) -> M:
         return self.link.call(f"Masters/{method}", request, answer, math.inf)
@@ -116,6 +141,7 @@ class Master:
 
     def cancel(self, task: Task) -> None:
         """Drops the task or stops it. Its end is not reported."""
+        self._ended = deque(ended for ended in self._ended if ended.task is not task)
         for container in [container for container, own in self._running.items() if own is task]:
             del self._running[container]
             self._draft.release.append(container)
@@ -125,12 +151,13 @@ class Master:
 
     def avoid(self, place: str) -> None:
         """No more containers go to this node, or to this rack after a slash."""
+        _check_place(place)
         self._blacklist.append(place)
         self._draft.blacklist_add.append(place)
 
     def set_progress(self, done: float) -> None:
         """From 0 to 1."""
-        self._draft.progress = done
+        self._draft.progress = min(1, max(0, done))
 
     def next(self, timeout: float = math.inf) -> Ended | None:
         """Runs the tasks until one ends. Gives None if there are none, or once the time is up.
@@ -140,6 +167,8 @@ class Master:
         deadline, has_called = time.monotonic() + timeout, False
         self._draft.release.extend(self._orphans)
         self._orphans.clear()
+        if self._ended and time.monotonic() > self._last_answer + LONGEST_SILENCE:
+            self._exchange(0)
         while not self._ended:
             has_tasks = self._running or any(self._waiting)
             left = max(deadline - time.monotonic(), 0) if has_tasks else 0
@@ -156,9 +185,11 @@ class Master:
     def _exchange(self, wait: float) -> None:
         request = self._draft
         request.wait_ms = math.ceil(wait * 1000)
+        del request.asks[:]
         for need in self._changed:
             request.asks.extend(need.asks(self._ids[need], len(self._waiting[self._ids[need]])))
         answer = self._call("Allocate", request, calls.AllocateResponse)
+        self._last_answer = time.monotonic()
         if answer.order == calls.ORDER_SHUT_DOWN:
             raise HeddleError("the host has told this master to exit")
         self._draft, self._changed = calls.AllocateRequest(response_id=answer.response_id), set()
@@ -170,8 +201,6 @@ class Master:
             return
         self.headroom = answer.headroom
         commands = [command for grant in answer.granted if (command := self._use(grant))]
-        if commands:
-            self._call("Start", calls.StartRequest(commands=commands), calls.Allocations)
         for completion in answer.completed:
             if task := self._running.pop(completion.container, None):
                 task.failures += completion.cause in (calls.CAUSE_FAILED, calls.CAUSE_TIMED_OUT)
@@ -179,6 +208,8 @@ class Master:
                     self._ended.append(Ended(task, completion))
                 else:
                     self.submit(task)
+        if commands:
+            self._call("Start", calls.StartRequest(commands=commands), calls.Allocations)
 
     def _use(self, grant: calls.Allocation) -> calls.ContainerCommand | None:
         if not (waiting := self._waiting[grant.request_id]):

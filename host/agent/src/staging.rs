@@ -1,8 +1,9 @@
-//! Staged files. Each is fetched once into a cache, and linked from there into a folder for each task.
+//! Staged files. Each is fetched once into a cache, and put from there into a folder for each task.
 
 use std::{
     collections::{HashMap, HashSet},
-    fs, io,
+    fs,
+    io::{self, Write},
     os::unix::{
         ffi::OsStrExt,
         fs::{MetadataExt, PermissionsExt, chown},
@@ -13,7 +14,9 @@ use std::{
 };
 
 use heddle_proto::{
-    FetchRequest, Launch, Mount, StagedFile, agents_client::AgentsClient, folder::create_private,
+    FetchRequest, Launch, Mount, StagedFile,
+    agents_client::AgentsClient,
+    folder::{create_private, private_file},
     is_file_name, push_variable, route,
 };
 use sha2::{Digest, Sha256};
@@ -27,6 +30,8 @@ use crate::{area::Area, link::SideLink, users::Users};
 
 const VARIABLE: &str = "HEDDLE_FILES";
 const CACHE: &str = "cache";
+/// Beside each task's folder, a file with this ending lists what was staged there.
+const LIST: &str = "staged";
 const RETRY: Duration = Duration::from_millis(200);
 const CACHED_FOR: Duration = Duration::from_secs(24 * 3_600);
 /// Every checked file has this time, 2000-01-01, so one that a task has written to stands out.
@@ -42,7 +47,7 @@ fn entries(folder: &Path) -> impl Iterator<Item = (PathBuf, fs::Metadata)> {
 }
 
 fn attempt_of(folder: &Path) -> Option<u64> {
-    u64::from_str_radix(folder.file_name()?.to_str()?, 16).ok()
+    u64::from_str_radix(folder.file_stem()?.to_str()?, 16).ok()
 }
 
 struct Shelf {
@@ -98,8 +103,13 @@ impl Stager {
             return;
         }
         for folder in self.shelf.area.folders().map(|folder| folder.join(format!("{attempt:x}"))) {
-            let staged = entries(&folder).filter(|(_, about)| is_untouched(about));
-            staged.for_each(|(path, _)| _ = fs::remove_file(path));
+            let list = folder.with_extension(LIST);
+            for name in fs::read_to_string(&list).unwrap_or_default().split('/') {
+                if fs::symlink_metadata(folder.join(name)).is_ok_and(|about| is_untouched(&about)) {
+                    let _ = fs::remove_file(folder.join(name));
+                }
+            }
+            let _ = fs::remove_file(list);
             let _ = fs::remove_dir(folder);
         }
     }
@@ -120,7 +130,7 @@ impl Stager {
                     if attempt_of(&path).is_some_and(|id| !running.contains(&id))
                         && age(&about) > keep
                     {
-                        let _ = fs::remove_dir_all(path);
+                        let _ = fs::remove_dir_all(&path).or_else(|_| fs::remove_file(&path));
                     }
                 }
             }
@@ -142,8 +152,15 @@ impl Shelf {
         // An agent that stopped half way may have left it.
         let _ = fs::remove_dir_all(&folder);
         create_private(&cache).and_then(|()| create_private(&folder)).map_err(no_folder)?;
+        let names = Vec::from_iter(launch.files.iter().map(|file| &*file.name)).join("/");
+        let list = private_file().truncate(true).open(folder.with_extension(LIST));
+        list.and_then(|mut list| list.write_all(names.as_bytes())).map_err(no_folder)?;
         for file in &launch.files {
-            let provided = self.provide(launch.attempt, file, [&cache, &folder], host).await;
+            let provided = async {
+                let cached = self.cached(launch.attempt, file, &cache, host).await?;
+                hand_out(cached, folder.join(&file.name), guest.is_some()).await
+            };
+            let provided = provided.await;
             provided.map_err(|cause| format!("cannot stage {:?}: {cause}", file.name))?;
         }
         guest
@@ -163,13 +180,13 @@ impl Shelf {
         Ok(Launch { environment: environment.into(), ..launch })
     }
 
-    async fn provide(
+    async fn cached(
         &self,
         attempt: u64,
         file: &StagedFile,
-        [cache, folder]: [&Path; 2],
+        cache: &Path,
         host: &SideLink,
-    ) -> io::Result<()> {
+    ) -> io::Result<PathBuf> {
         let first = file.sha256.first().filter(|_| is_file_name(&file.name));
         let _turn =
             self.locks[usize::from(*first.ok_or(io::ErrorKind::InvalidInput)?)].lock().await;
@@ -179,28 +196,38 @@ impl Shelf {
             is_untouched(&about) && (about.len(), about.mode() & 0o7777) == (file.size, mode)
         };
         if !fs::metadata(&cached).is_ok_and(is_sound) {
-            let draft = cached.with_extension("part");
-            let fetched = fetch(attempt, file, &draft, host)
-                .await
-                .inspect_err(|_| _ = fs::remove_file(&draft))?;
+            // It is deleted if the fetch fails, or is abandoned.
+            let draft = tempfile::NamedTempFile::new_in(cache)?;
+            let fetched = draft.as_file();
+            fetch(attempt, file, fetched.try_clone()?.into(), host).await?;
             fetched.set_permissions(PermissionsExt::from_mode(mode))?;
             fetched.set_modified(SystemTime::UNIX_EPOCH + STAMP)?;
-            fs::rename(draft, &cached)?;
+            draft.persist(&cached)?;
         }
-        fs::hard_link(cached, folder.join(&file.name))
+        Ok(cached)
     }
+}
+
+/// A guest cannot change the agent's file, so a link will do. The agent's own user could.
+async fn hand_out(cached: PathBuf, to: PathBuf, is_for_guest: bool) -> io::Result<()> {
+    if is_for_guest {
+        return fs::hard_link(cached, to);
+    }
+    tokio::fs::copy(&cached, &to).await?;
+    // On the cached file too, where it counts as a use.
+    [cached, to]
+        .iter()
+        .try_for_each(|path| fs::File::open(path)?.set_modified(SystemTime::UNIX_EPOCH + STAMP))
 }
 
 /// It rides out the host's absence.
 async fn fetch(
     attempt: u64,
     file: &StagedFile,
-    to: &Path,
+    mut copy: tokio::fs::File,
     host: &SideLink,
-) -> io::Result<fs::File> {
-    let _ = fs::remove_file(to);
-    let (mut copy, mut hash, mut offset) =
-        (tokio::fs::File::create_new(to).await?, Sha256::new(), 0);
+) -> io::Result<()> {
+    let (mut hash, mut offset) = (Sha256::new(), 0);
     while offset < file.size {
         let request = FetchRequest { attempt, sha256: file.sha256.clone(), offset };
         match async { AgentsClient::new(host.get().await?).fetch(request).await }.await {
@@ -220,6 +247,5 @@ async fn fetch(
     }
     // The cache outlives a crash of the machine.
     copy.flush().await?;
-    copy.sync_all().await?;
-    Ok(copy.into_std().await)
+    copy.sync_all().await
 }

@@ -44,7 +44,7 @@ pub use gpu::{GPU_MODEL, Gpu};
 pub use history::{Run, Usage};
 pub use ids::{AccountId, AskId, AttemptId, JobId, NodeId, ShapeId};
 pub use job::{Cancellation, Progress, Verdict};
-pub use node::{Node, NodeSpec, NodeState, RACK_MARK, Users};
+pub use node::{Node, NodeSpec, NodeState, Users};
 pub use queue::{
     AdmissionError, AmountText, Amounts, DEFAULT_QUEUE, Limit, QueueError, QueueFile, QueueOrder,
     QueueTable, QueueTree, QueueView, ROOT_QUEUE, RuleTable,

@@ -60,7 +60,7 @@ pub(crate) const USER: &str = "";
 /// The keys of constraints on a list of nodes and racks, in which each rack has this mark before it.
 pub(crate) const ONE_OF: &str = "one of";
 pub(crate) const NONE_OF: &str = "none of";
-pub const RACK_MARK: char = '/';
+pub(crate) const RACK_MARK: char = '/';
 
 impl NodeSpec {
     pub fn check(&self) -> Result<(), SpecError> {
@@ -89,7 +89,7 @@ impl NodeSpec {
     }
 
     /// Its rack, as a master names it.
-    pub fn rack_place(&self) -> String {
+    pub(crate) fn rack_place(&self) -> String {
         format!("{RACK_MARK}{}", self.rack)
     }
 

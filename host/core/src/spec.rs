@@ -119,7 +119,15 @@ impl Constraint {
 
 impl fmt::Display for Constraint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}={}", self.key, self.values)
+        match &*self.key {
+            crate::node::ONE_OF => {
+                write!(f, "a name or rack among those asked for ({})", self.values)
+            }
+            crate::node::NONE_OF => {
+                write!(f, "a name and rack off the blacklist ({})", self.values)
+            }
+            key => write!(f, "{key}={}", self.values),
+        }
     }
 }
 

@@ -23,6 +23,9 @@ use crate::Error;
 /// The host ends a wait sooner, if that is needed to keep the master alive.
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
+/// While it hands out ends that it already has, the host still hears from it this often.
+const LONGEST_SILENCE: Duration = Duration::from_secs(1);
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TaskId(pub u64);
 
@@ -74,6 +77,34 @@ pub struct Master {
     unstarted: StartRequest,
     ended: VecDeque<Ended>,
     headroom: Resources,
+    last_answer: Instant,
+}
+
+fn check_place(place: &str) -> Result<(), Error> {
+    let wrong =
+        || Error::Setting(format!("{place:?} is neither a node's name, nor a slash and a rack's"));
+    heddle_proto::is_place(place).then_some(()).ok_or_else(wrong)
+}
+
+impl Task {
+    /// The host would refuse a whole call for one such task.
+    fn check(&self) -> Result<(), Error> {
+        let has_zero = self.argv.iter().any(|word| word.as_bytes().contains(&0))
+            || self.env.iter().any(|(key, value)| key.contains('\0') || value.contains('\0'));
+        let cause = match () {
+            () if self.argv.first().is_none_or(|program| program.is_empty()) => "has no program",
+            () if has_zero => "has a zero byte",
+            () if self.env.iter().any(|(key, _)| key.is_empty() || key.contains('=')) => {
+                "has a variable with no proper name"
+            }
+            () if self.label.len() > 1_024 => "has a label of over 1,024 bytes",
+            () if self.need.only_there && self.need.places.is_empty() => {
+                "has only_there, but no places"
+            }
+            () => return self.need.places.iter().try_for_each(|place| check_place(place)),
+        };
+        Err(Error::Setting(format!("the task {:?} {cause}", self.argv)))
+    }
 }
 
 impl Master {
@@ -105,6 +136,7 @@ impl Master {
             unstarted: StartRequest::default(),
             ended: VecDeque::new(),
             headroom: Resources::default(),
+            last_answer: Instant::now(),
         })
     }
 
@@ -123,7 +155,8 @@ impl Master {
     }
 
     /// This and the next three take effect in [`Self::next`].
-    pub fn submit(&mut self, task: Task) -> TaskId {
+    pub fn submit(&mut self, task: Task) -> Result<TaskId, Error> {
+        task.check()?;
         self.last_task += 1;
         let id = TaskId(self.last_task);
         let orphan =
@@ -134,11 +167,12 @@ impl Master {
             None => self.backlog.push(id, &task.need),
         }
         self.tasks.insert(id, Live { task, failures: 0, container });
-        id
+        Ok(id)
     }
 
     /// Drops the task or stops it. Its end is not reported.
     pub fn cancel(&mut self, id: TaskId) {
+        self.ended.retain(|ended| ended.task != id);
         let Some(Live { task, container, .. }) = self.tasks.remove(&id) else { return };
         if !self.backlog.remove(id, &task.need) {
             self.draft
@@ -148,14 +182,16 @@ impl Master {
     }
 
     /// No more containers go to this node, or to this rack after a slash.
-    pub fn avoid(&mut self, place: &str) {
+    pub fn avoid(&mut self, place: &str) -> Result<(), Error> {
+        check_place(place)?;
         self.blacklist.push(place.into());
         self.draft.blacklist_add.push(place.into());
+        Ok(())
     }
 
     /// From 0 to 1.
     pub fn set_progress(&mut self, done: f32) {
-        self.draft.progress = Some(done);
+        self.draft.progress = Some(done.clamp(0.0, 1.0)).filter(|done| !done.is_nan());
     }
 
     /// Runs the tasks until one ends, or gives `None` if there are none. Safe to cancel.
@@ -174,12 +210,13 @@ impl Master {
                 self.link.call(&self.unstarted, async |host, all| host.start(all).await).await?;
                 self.unstarted.commands.clear();
             }
-            let left = if self.tasks.is_empty() {
+            let left = if self.tasks.is_empty() || !self.ended.is_empty() {
                 Duration::ZERO
             } else {
                 time.saturating_sub(began.elapsed())
             };
-            if !self.ended.is_empty() || (has_called && left.is_zero()) {
+            let is_fresh = !self.ended.is_empty() && self.last_answer.elapsed() < LONGEST_SILENCE;
+            if is_fresh || (has_called && left.is_zero()) {
                 return Ok(self.ended.pop_front());
             }
             self.exchange(left.min(LONGEST_WAIT)).await?;
@@ -199,7 +236,12 @@ impl Master {
             }
         });
         request.wait_ms = wait_ms;
-        let answer = self.link.call(request, async |host, all| host.allocate(all).await).await?;
+        let answer = self.link.call(request, async |host, all| host.allocate(all).await).await;
+        let answer = answer.inspect_err(|_| {
+            // Nothing was applied, so the next try can leave out what has been cancelled by then.
+            self.backlog.resend_all();
+            request.asks.clear();
+        })?;
         match answer.order() {
             Order::CarryOn => self.hear(answer),
             Order::ShutDown => return Err(Error::ShutDown),
@@ -213,7 +255,7 @@ impl Master {
                 (self.draft.response_id, self.draft.blacklist_add) = (0, self.blacklist.clone());
             }
         }
-        self.sent = None;
+        (self.sent, self.last_answer) = (None, Instant::now());
         Ok(())
     }
 

@@ -5,8 +5,11 @@ use std::collections::BTreeMap;
 use super::Cluster;
 use crate::{
     Amounts, AskId, AttemptId, Effect, Ending, Exit, JobId, Level, NodeId, Outcome, RequestChange,
-    RequestKey, Role, SavedStage, SpecError, StageSpec, Verdict, Wish, application::Application,
-    job::Stage, limits,
+    RequestKey, Role, SavedStage, SpecError, StageSpec, Verdict, Wish,
+    application::Application,
+    job::{Job, Stage},
+    limits,
+    resources::Room,
 };
 
 impl Cluster {
@@ -56,7 +59,7 @@ impl Cluster {
         });
         let most = self.ledger.spare(job.seat, false);
         usable
-            .map(|node| crate::queue::amounts(&node.spec.capacity))
+            .map(|node| crate::queue::amounts(&self.room_beside_master(job, node.id).total()))
             .fold([0; 3], |best, size| std::array::from_fn(|r| best[r].max(size[r].min(most[r]))))
     }
 
@@ -206,16 +209,32 @@ impl Cluster {
         Some(())
     }
 
+    /// What the node would have free if nothing but the application's master ran.
+    fn room_beside_master(&self, job: &Job, node: NodeId) -> Room {
+        let (mut room, master) = (Room::empty_node(&self.fleet[node].spec), &job.stages[0]);
+        let here =
+            master.running.iter().filter_map(|&id| self.attempt(id)).filter(|a| a.node == node);
+        here.for_each(|attempt| room.take(&master.spec.each, &attempt.gpus));
+        room
+    }
+
+    pub(super) fn fits_beside_master(&self, job: &Job, stage: &Stage) -> bool {
+        let shape = &self.shapes[stage.shape];
+        let fits = |node| shape.need.slots(&self.room_beside_master(job, node), 0) > 0;
+        shape.holdable && self.fleet.pools[shape.pool.0].nodes().any(fits)
+    }
+
     /// Holds back what is less urgent than the first request that any node could serve.
     pub(super) fn rank_requests(&mut self, id: JobId) -> Option<()> {
-        let job = self.jobs.get_mut(&id)?;
-        let application = job.application.as_mut()?;
+        let job = self.jobs.get(&id)?;
+        let application = job.application.as_ref()?;
         let leads = |position: &u32| {
             application.wishes.get(position).is_some_and(|wish| wish.relax)
-                && self.shapes[job.stages[*position as usize].shape].holdable
+                && self.fits_beside_master(job, &job.stages[*position as usize])
         };
         let first = application.requests.iter().find(|(_, position)| leads(position));
         let urgency = first.map(|((priority, _), _)| *priority);
+        let application = self.jobs.get_mut(&id)?.application.as_mut()?;
         let before = std::mem::replace(&mut application.urgency, urgency);
         let [before, now] = [before, urgency].map(|priority| priority.unwrap_or(i32::MAX));
         let between = (before.min(now), u64::MAX)..=(before.max(now), u64::MAX);
@@ -305,7 +324,7 @@ impl Cluster {
 
     /// Takes the master's word for the result. The job ends when the master has exited.
     pub fn finish_application(&mut self, id: JobId, result: Result<(), String>) {
-        let is_open = |job: &&mut Box<crate::job::Job>| job.verdict.is_none();
+        let is_open = |job: &&mut Box<Job>| job.verdict.is_none();
         let application =
             self.jobs.get_mut(&id).filter(is_open).and_then(|j| j.application.as_mut());
         let Some(application) = application.filter(|a| !a.has_succeeded) else { return };

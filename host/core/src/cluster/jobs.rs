@@ -103,6 +103,7 @@ impl Cluster {
         };
         self.stage_count += job.stages.len();
         self.job_order.insert(id);
+        self.applications.extend(job.application.is_some().then_some(id));
         self.jobs.insert(id, Box::new(job));
         self.plans.upsets.extend(hard.then_some((id, Upset::Unplanned)));
         self.last_job = self.last_job.max(id);
@@ -234,6 +235,7 @@ impl Cluster {
     fn close_job(&mut self, id: JobId, changed: &mut Vec<AskId>) {
         let Some(job) = self.jobs.remove(&id) else { return };
         self.job_order.remove(&id);
+        self.applications.remove(&id);
         self.plans.upsets.remove(&id);
         self.stage_count -= job.stages.len();
         let verdict = job.verdict.map(|verdict| *verdict);

@@ -71,6 +71,7 @@ pub struct Cluster {
     jobs: FxHashMap<JobId, Box<Job>>,
     /// For a replay, which needs a place to resume from.
     job_order: BTreeSet<JobId>,
+    applications: BTreeSet<JobId>,
     attempts: BTreeMap<AttemptId, Attempt>,
     /// Each of two attempts at one task leads to the other.
     twins: FxHashMap<AttemptId, AttemptId>,

@@ -147,9 +147,7 @@ impl Cluster {
             }
         }
         affected.sort_unstable();
-        for ask in affected {
-            self.touch(ask);
-            self.rank_requests(ask.job());
-        }
+        affected.into_iter().for_each(|ask| self.touch(ask));
+        self.applications.clone().into_iter().for_each(|job| _ = self.rank_requests(job));
     }
 }

@@ -154,6 +154,8 @@ impl Cluster {
             Wait::Booked(slot.start.saturating_sub(self.now))
         } else if stage.promised > 0 {
             Wait::Promised
+        } else if stage.spec.role.is_containers() && !self.fits_beside_master(job, stage) {
+            Wait::TooLarge("its own master has part of the only one that is large enough".into())
         } else if job.is_outranked(stage) {
             Wait::Outranked
         } else if let Err(limit) = self.ledger.allowance(job.charge(stage)) {

@@ -169,3 +169,14 @@ fn example_25_takes_containers_from_the_newest_applications_and_spares_masters()
     };
     assert_eq!(applications.map(losses), [0, 2, 24, 24].map(|count| vec![1; count]));
 }
+
+#[test]
+fn an_ask_that_its_own_master_crowds_out_holds_up_no_other() {
+    let mut rig = Rig::with_cpus(&[4]);
+    let (job, mut whole) = (rig.application(), wanted(0, 1, true, &[]));
+    whole.total.iter_mut().for_each(|(_, spec)| spec.each = Resources::cpus(4));
+    rig.request(job, (0, 0), whole);
+    rig.request(job, (1, 0), wanted(1, 1, true, &[]));
+    assert!(rig.why(AskId::new(job, 1)).contains("its own master"));
+    assert_eq!((rig.0.largest_container(job)[0], rig.grants(job, 2).len()), (3_000, 1));
+}

@@ -402,11 +402,15 @@ fn apply(cluster: &mut Cluster, disk: &mut Disk, known: &Mirror, step: &Step) ->
 
 /// Drops what a restart or a replay may rightly change: ids of shapes and accounts, stages that ended
 /// lately, and promises.
-fn comparable(mut mirror: Mirror) -> Mirror {
+fn comparable(mut mirror: Mirror, cluster: &Cluster, live: &Mirror) -> Mirror {
     for ask in mirror.asks.values_mut() {
         (ask.shape, ask.account, ask.after) = (ShapeId(0), AccountId(0), Vec::new());
         ask.account_once_begun = AccountId(0);
         ask.pending += std::mem::take(&mut ask.promised);
+        // Without its promise, a container may be behind a more urgent one.
+        if cluster.role(ask.id).is_containers() && live.asks[&ask.id].promised > 0 {
+            ask.blocked += std::mem::take(&mut ask.pending);
+        }
     }
     mirror
 }
@@ -430,7 +434,9 @@ fn play(steps: &[Step], replay_from: usize) -> Vec<Effect> {
             effects.push(effect.clone());
             disk.write(effect);
         }
-        let truth = comparable(Mirror::of(&cluster));
+        let live = Mirror::of(&cluster);
+        let comparable = |mirror| comparable(mirror, &cluster, &live);
+        let truth = comparable(live.clone());
         assert_eq!(comparable(known.clone()), truth, "events and a replay disagree");
         assert_eq!(
             comparable(Mirror::of(&disk.restore(&cluster))),

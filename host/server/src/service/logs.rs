@@ -1,7 +1,7 @@
 //! Streams a job's output from its nodes to a client, task by task.
 
 use std::{
-    collections::{HashMap, hash_map::Entry},
+    collections::{HashMap, VecDeque, hash_map::Entry},
     ops::Range,
     sync::{Arc, Mutex},
     time::{Duration, Instant},
@@ -124,8 +124,9 @@ impl Reader {
         let (owner, outline) = outline.await?;
         self.call.by.check_owns(&owner, "read the output of", job)?;
         let (resume, mut found) = (self.at, false);
-        for (position, tasks) in self.select(&outline)?.into_iter().filter(|s| s.0 >= resume.stage)
-        {
+        let mut selected = VecDeque::from(self.select(&outline)?);
+        selected.retain(|(position, _)| *position >= resume.stage);
+        while let Some((position, tasks)) = selected.pop_front() {
             let ask = AskId::new(job, position);
             let stage =
                 Arc::new(self.call.readers.read(move |db| Ok(read::stage(db, ask)?)).await?);
@@ -137,6 +138,11 @@ impl Reader {
                 // Tasks start in order, so none after an unstarted one has started either.
                 let Some(had_attempt) = self.read_task(&stage).await? else { break };
                 found |= had_attempt;
+            }
+            // A master adds stages and tasks for as long as it runs.
+            if stage.stage.master.is_some() && self.request.follow {
+                let outline = self.call.readers.read(move |db| read::outline(db, job)).await?;
+                selected = self.select(&outline)?.into_iter().filter(|(at, _)| *at > 0).collect();
             }
         }
         match self.request.attempt {

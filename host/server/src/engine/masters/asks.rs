@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use heddle_core::{AskId, JobId, Level, RACK_MARK, RequestChange, RequestKey, SpecError, limits};
+use heddle_core::{AskId, JobId, Level, RequestChange, RequestKey, SpecError, limits};
 use heddle_proto::{self as proto, Ask};
 
 use crate::{Error, engine::Engine, spec, store::read};
@@ -10,13 +10,8 @@ use crate::{Error, engine::Engine, spec, store::read};
 const ASKS_IN_CALL: usize = 100_000;
 
 fn check_place(place: &str) -> Result<(), Error> {
-    SpecError::count("length of a place", place.len(), 1, limits::TEXT)?;
-    let is_sound = match place.strip_prefix(RACK_MARK) {
-        Some(rack) => !rack.is_empty() && !rack.contains('|'),
-        None => proto::is_plain_name(place),
-    };
     let wrong = || format!("{place:?} is neither a node's name, nor a slash and a rack's");
-    is_sound.then_some(()).ok_or_else(|| Error::Invalid(wrong()))
+    proto::is_place(place).then_some(()).ok_or_else(|| Error::Invalid(wrong()))
 }
 
 /// The list after the changes, or `None` if they leave it as it is.
