@@ -39,6 +39,10 @@ impl Engine {
             let verdict = read::verdict(self.store.db(), parent)?;
             doom = doom.or(verdict.map(|verdict| verdict.for_children(parent)));
         }
+        match self.owners.get(&spec.owner.user).filter(|known| **known == spec.owner) {
+            Some(known) => spec.owner = known.clone(),
+            None => _ = self.owners.insert(spec.owner.user.clone(), spec.owner.clone()),
+        }
         self.cluster.size_gpu_shares(&mut spec.stages);
         self.cluster.queue_tree().admit(&mut spec)?;
         submission.note_admission(&spec);

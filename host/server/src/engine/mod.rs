@@ -19,13 +19,17 @@ mod turns;
 mod watchers;
 
 use std::{
-    sync::mpsc::{self, Receiver, RecvTimeoutError},
+    sync::{
+        Arc,
+        mpsc::{self, Receiver, RecvTimeoutError},
+    },
     time::Duration,
 };
 
 pub(crate) use handle::Handle;
-use heddle_core::{AttemptId, Cluster, Effect, JobId};
+use heddle_core::{AttemptId, Cluster, Effect, JobId, Name, Owner};
 pub(crate) use policy::{Feed, Learner, Purpose};
+use rustc_hash::FxHashMap;
 use tokio::sync::oneshot;
 pub(crate) use turns::Lane;
 
@@ -58,6 +62,8 @@ pub(crate) struct Engine {
     masters: Masters,
     watchers: Watchers,
     replies: Vec<Reply>,
+    /// Each user as they last submitted, for their jobs to share.
+    owners: FxHashMap<Name, Arc<Owner>>,
     keyring: Keyring,
     is_deposed: bool,
     /// A write in this batch failed, so the core no longer matches the store.
@@ -94,6 +100,7 @@ impl Engine {
             masters,
             watchers: Watchers::default(),
             replies: Vec::new(),
+            owners: FxHashMap::default(),
             keyring,
             is_deposed: false,
             failure: None,
