@@ -1,74 +1,20 @@
 //! A real host and agent with their default settings, and eight slots.
 
-use std::{
-    os::unix::ffi::OsStrExt,
-    process::Stdio,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use heddle_client::{Client, master::MasterLink};
-use heddle_proto::{self as proto, JobSpec, JobState, ListRequest, Stage};
-use tokio::{
-    process::{Child, Command},
-    task::JoinSet,
-};
+use heddle_client::master::MasterLink;
+use heddle_proto::{self as proto, JobState, ListRequest};
 
-const SLOTS: u32 = 8;
+use crate::site::{HOST, SLOTS, Site, in_runtime, per_second};
+
 const TASKS: u32 = 10_000;
 const WAITING: u32 = 100_000;
-const IN_FLIGHT: u32 = 200;
 const SAMPLES: u32 = 20;
 /// Long enough for the machine to go idle, as the peers' benchmark lets it.
 const IDLE_GAP: Duration = Duration::from_millis(300);
 
-struct Site {
-    client: Client,
-    daemons: [Child; 2],
-    home: tempfile::TempDir,
-}
-
-fn heddle(home: &tempfile::TempDir, args: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_heddle"));
-    command.args(args).env_clear().env("HEDDLE_HOME", home.path());
-    command.stderr(Stdio::null()).kill_on_drop(true);
-    command
-}
-
 impl Site {
-    /// Warm-up tasks must leave marks, to show that a reported success means a real process.
-    async fn start() -> Result<Self> {
-        // Not the system's temporary folder, which may be in memory, where syncing costs nothing.
-        let home = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
-        let agent = ["agent", "--cpus", &SLOTS.to_string()];
-        let daemons = [heddle(&home, &["host"]).spawn()?, heddle(&home, &agent).spawn()?];
-        let site = Self { client: Client::connect(home.path()).await?, daemons, home };
-        site.run(site.job(&["/bin/sh", "-c", "printf x >> marks"], SLOTS, "none")).await?;
-        ensure!(std::fs::read(site.home.path().join("marks"))?.len() == SLOTS as usize);
-        Ok(site)
-    }
-
-    fn job(&self, argv: &[&'static str], tasks: u32, output: &str) -> JobSpec {
-        let command = proto::Command {
-            argv: argv.iter().map(|&word| word.into()).collect(),
-            cwd: self.home.path().as_os_str().as_bytes().to_vec().into(),
-            output: output.into(),
-            ..Default::default()
-        };
-        let stages = vec![Stage { command: Some(command), tasks: Some(tasks), ..Stage::default() }];
-        JobSpec { stages, environment: "PATH=/usr/bin:/bin\0HOME=/\0".into(), ..JobSpec::default() }
-    }
-
-    async fn run(&self, job: JobSpec) -> Result<()> {
-        self.wait(&[self.client.submit(job).await?.id]).await
-    }
-
-    async fn wait(&self, ids: &[u64]) -> Result<()> {
-        let ends = self.client.wait(ids).await?;
-        ensure!(ends.iter().all(|end| end.state() == JobState::Succeeded), "a job failed");
-        Ok(())
-    }
-
     /// Submits jobs that cannot start, behind one that takes every slot. Gives the rate.
     async fn fill_queue(&self, count: u32) -> Result<f64> {
         // It ends when its folder is deleted.
@@ -85,41 +31,10 @@ impl Site {
         );
         Ok(rate)
     }
-
-    fn host_bytes(&self) -> Result<f64> {
-        let status = std::fs::read_to_string(format!(
-            "/proc/{}/status",
-            self.daemons[0].id().context("the host has exited")?
-        ))?;
-        let kib = status.split("VmRSS:").nth(1).and_then(|rest| rest.split_whitespace().next());
-        Ok(kib.context("no VmRSS")?.parse::<f64>()? * 1024.0)
-    }
-
-    async fn submit_many(&self, job: JobSpec, count: u32) -> Result<Vec<u64>> {
-        let mut submitters = JoinSet::new();
-        for _ in 0..IN_FLIGHT {
-            let (client, job) = (self.client.clone(), job.clone());
-            submitters.spawn(async move {
-                let mut ids = Vec::new();
-                for _ in 0..count / IN_FLIGHT {
-                    ids.push(client.submit(job.clone()).await?.id);
-                }
-                anyhow::Ok(ids)
-            });
-        }
-        Ok(submitters.join_all().await.into_iter().collect::<Result<Vec<_>>>()?.concat())
-    }
 }
 
 fn on_site(measure: impl AsyncFnOnce(&Site) -> Result<f64>) -> Result<f64> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(async { measure(&Site::start().await?).await })
-}
-
-async fn per_second(count: u32, work: impl Future<Output = Result<()>>) -> Result<f64> {
-    let began = Instant::now();
-    work.await?;
-    Ok(f64::from(count) / began.elapsed().as_secs_f64())
+    in_runtime(async { measure(&Site::with_agent().await?).await })
 }
 
 async fn median_millis(action: impl AsyncFn() -> Result<()>) -> Result<f64> {
@@ -149,9 +64,9 @@ pub(crate) fn submissions() -> Result<f64> {
 /// What the host's resident memory grows by, the policy's included.
 pub(crate) fn bytes_per_job() -> Result<f64> {
     on_site(async |site| {
-        let before = site.host_bytes()?;
+        let before = site.resident_bytes(HOST)?;
         site.fill_queue(WAITING).await?;
-        Ok((site.host_bytes()? - before) / f64::from(WAITING))
+        Ok((site.resident_bytes(HOST)? - before) / f64::from(WAITING))
     })
 }
 
@@ -167,7 +82,7 @@ pub(crate) fn swap_gap() -> Result<f64> {
         let mut probes_after = 10;
         while probes_after > 0 {
             let began = Instant::now();
-            site.client.jobs().list_nodes(proto::Empty {}).await?;
+            site.client.jobs().list_nodes(proto::NodeFilter::default()).await?;
             longest = longest.max(began.elapsed().as_secs_f64() * 1e3);
             probes_after -= u32::from(swap.is_finished());
             tokio::time::sleep(Duration::from_millis(1)).await;
@@ -186,7 +101,7 @@ pub(crate) fn latency() -> Result<f64> {
 pub(crate) fn run_command() -> Result<f64> {
     on_site(async |site| {
         let run = async || {
-            ensure!(heddle(&site.home, &["run", "--", "true"]).status().await?.success());
+            ensure!(site.command(&["run", "--", "true"]).status().await?.success());
             Ok(())
         };
         median_millis(run).await

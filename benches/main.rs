@@ -3,8 +3,11 @@
 //! If `HEDDLE_PEERS` names a program that takes `run PEER WORKLOAD` and prints a line of JSON, the
 //! peers are measured in turn with Heddle. `docs/performance.md` describes the method.
 
+mod fleet;
 mod live;
 mod placement;
+mod scale;
+mod site;
 
 use std::process::Command;
 
@@ -47,6 +50,8 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark { name: "grant", unit: "ms", measure: live::grant, peers: &[] },
     Benchmark { name: "job-memory", unit: "bytes", measure: live::bytes_per_job, peers: &[] },
     Benchmark { name: "swap-gap", unit: "ms", measure: live::swap_gap, peers: &[] },
+    Benchmark { name: "fleet-backlog", unit: "jobs/s", measure: fleet::backlog, peers: &[] },
+    Benchmark { name: "fleet-churn", unit: "jobs/s", measure: fleet::churn, peers: &[] },
     alone("placement-fifo", || microseconds("fifo", ONE_QUEUE)),
     alone("placement-backfill", || microseconds("backfill", ONE_QUEUE)),
     alone("placement-capacity", || microseconds("capacity", ONE_QUEUE)),
@@ -101,6 +106,9 @@ fn main() -> Result<()> {
             }
         }
         println!();
+    }
+    if wanted.iter().any(|name| name == "scale") {
+        scale::run()?;
     }
     Ok(())
 }

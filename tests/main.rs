@@ -4,7 +4,9 @@
 mod applications;
 mod authoring;
 mod bad_input;
+mod browser;
 mod containers;
+mod dashboard;
 mod deadlines;
 mod failover;
 mod faults;
@@ -19,6 +21,7 @@ mod output;
 mod policies;
 mod postgres;
 mod queues;
+mod reports;
 mod restarts;
 mod simulation;
 mod site;

@@ -168,6 +168,22 @@ impl Site {
         command
     }
 
+    /// The dashboard's address, with its last slash.
+    pub(crate) fn web(&self) -> String {
+        self.ok("web").split('#').next().unwrap().into()
+    }
+
+    /// The status and the body of a request to the dashboard's port.
+    pub(crate) fn curl(&self, flags: &str, path: &str) -> (u16, String) {
+        let mut curl = Command::new("curl");
+        curl.args(["-s", "--noproxy", "*", "-w", "%{http_code}"])
+            .args(words(flags))
+            .arg(self.web() + path);
+        let mut body = text(&curl.current_dir(self.path("")).output().unwrap().stdout);
+        let status = body.split_off(body.len() - 3);
+        (status.parse().unwrap(), body)
+    }
+
     pub(crate) fn token(&self, flags: &str) -> String {
         self.ok(&format!("token create {flags}")).trim().into()
     }

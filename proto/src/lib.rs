@@ -32,6 +32,9 @@ pub const FILE_PART_BYTES: u64 = 1 << 20;
 /// The variable that holds an application master's credential, and the header that carries it.
 pub const MASTER_VARIABLE: &str = "HEDDLE_MASTER";
 pub const MASTER_HEADER: &str = "heddle-master";
+/// What [`NodeFilter::state`] may be.
+pub const NODE_STATES: [&str; 6] =
+    ["ready", "draining", "drained", "unreachable", "lost", "troubled"];
 /// All of the protocol, as gRPC reflection serves it.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors"));
 /// The largest request that a client may send, policies aside.
@@ -61,6 +64,13 @@ impl From<policy_source::Policy> for SetPolicyRequest {
 }
 
 impl JobState {
+    pub const ALL: [Self; 5] =
+        [Self::Pending, Self::Running, Self::Succeeded, Self::Failed, Self::Cancelled];
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|state| state.name() == name)
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Pending => "pending",

@@ -28,10 +28,14 @@ const RETRY: Duration = Duration::from_millis(200);
 
 /// `NAME:PORT`, from that or from a name alone.
 pub fn address(text: &str) -> Result<String, String> {
+    address_at(text, DEFAULT_PORT)
+}
+
+pub fn address_at(text: &str, usual_port: u16) -> Result<String, String> {
     let text = text.trim();
     let (name, port) = match text.rsplit_once(':').filter(|_| !text.ends_with(']')) {
         Some((name, port)) => (name, port.parse().ok()),
-        None => (text, Some(DEFAULT_PORT)),
+        None => (text, Some(usual_port)),
     };
     let is_sound = match name.strip_prefix('[').and_then(|name| name.strip_suffix(']')) {
         Some(inside) => inside.parse::<Ipv6Addr>().is_ok(),
@@ -39,7 +43,7 @@ pub fn address(text: &str) -> Result<String, String> {
     };
     let advice = || {
         format!(
-            "{text:?} is not an address such as head, 10.0.0.1:{DEFAULT_PORT} or [::1]:{DEFAULT_PORT}"
+            "{text:?} is not an address such as head, 10.0.0.1:{usual_port} or [::1]:{usual_port}"
         )
     };
     port.filter(|_| is_sound).map(|port| format!("{name}:{port}")).ok_or_else(advice)

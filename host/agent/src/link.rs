@@ -152,7 +152,7 @@ impl Link {
         let _ = to_host.send(AgentMessage { hello: Some(hello), ended, ..AgentMessage::default() });
         let mut from_host =
             client.attach(UnboundedReceiverStream::new(messages)).await?.into_inner();
-        tracing::info!("node {} has joined the host", self.node.options.name);
+        tracing::info!(node = self.node.options.name, "the node has joined the host");
         self.pause = RETRY.0;
         self.last_cause.clear();
         let mut poller = Poller::new(self.folder.progress.clone());
@@ -243,10 +243,7 @@ impl Link {
                     ),
                     None => Source::Kept(kept),
                 };
-                source
-                    .send(read.offset, running, read.follow, &parts)
-                    .await
-                    .map_err(|cause| cause.to_string())
+                source.send(&read, running, &parts).await.map_err(|cause| cause.to_string())
             };
             let error = send.await.err();
             let _ = parts.send(OutputPart { error, is_last: true, ..OutputPart::default() }).await;

@@ -3,8 +3,8 @@
 //! A chunk is its stream (1 or 2), its length as four little-endian bytes, and its data.
 //!
 //! Past its cap, a hole is punched in the middle of the file, so no offset changes and a follower that
-//! keeps up misses nothing. The file begins with the hole's first and last offsets, as two
-//! little-endian numbers of eight bytes. Offsets count from after those.
+//! keeps up misses nothing. The file begins with the hole's first and last offsets and that of a recent
+//! chunk, as little-endian numbers of eight bytes. Offsets count from after those.
 
 use std::{
     collections::VecDeque,
@@ -16,7 +16,7 @@ use std::{
 };
 
 use heddle_proto::{
-    Guest, LAST_OUTPUT_BYTES, OutputPart,
+    Guest, LAST_OUTPUT_BYTES, OutputPart, ReadOutput,
     folder::{create_private, private_file},
 };
 use rustix::fs::{FallocateFlags, OFlags};
@@ -24,7 +24,10 @@ use tokio::sync::{mpsc, watch};
 
 use crate::users::as_guest;
 
-const PREFACE: u64 = 16;
+const PREFACE: u64 = 24;
+const RECENT_AT: u64 = 16;
+/// The least that a reader of recent output gets.
+const RECENT: u64 = 128 << 10;
 const CUTS: u64 = 16;
 const HEADER: usize = 5;
 pub(crate) const CHUNK: usize = 64 << 10;
@@ -41,6 +44,8 @@ pub(crate) struct Writer {
     /// Where chunks begin, from the end of the head on, a part of the cap apart.
     cuts: VecDeque<u64>,
     hole_start: Option<u64>,
+    /// It becomes the recent chunk once enough has been written after it.
+    next_recent: u64,
     pub(crate) last_bytes: Vec<u8>,
     /// After a failure the rest is dropped, so that a full disk doesn't stop the task.
     pub(crate) error: Option<io::Error>,
@@ -48,8 +53,8 @@ pub(crate) struct Writer {
 
 impl Writer {
     pub(crate) fn new(path: PathBuf, cap: u64) -> Self {
-        let (file, length, cuts, hole_start, last_bytes, error) = Default::default();
-        Self { path, file, cap, length, cuts, hole_start, last_bytes, error }
+        let (file, length, cuts, hole_start, next_recent, last_bytes, error) = Default::default();
+        Self { path, file, cap, length, cuts, hole_start, next_recent, last_bytes, error }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -76,6 +81,10 @@ impl Writer {
         let chunk = [&[1 + u8::from(is_stderr)], &length[..], data].concat();
         file.write_all_at(&chunk, PREFACE + self.length)?;
         self.length += chunk.len() as u64;
+        if self.length - self.next_recent >= RECENT {
+            let recent = std::mem::replace(&mut self.next_recent, self.length);
+            file.write_all_at(&recent.to_le_bytes(), RECENT_AT)?;
+        }
         if self.length >= self.cuts.back().map_or(self.cap / 2, |last| last + self.cap / CUTS) {
             self.cuts.push_back(self.length);
         }
@@ -115,6 +124,20 @@ fn read_at(path: &Path, offset: u64, most: u64) -> io::Result<Vec<u8>> {
 }
 
 impl Source {
+    /// Where its recent part begins. Whatever is wrong with it shows when it is read.
+    fn recent(&self) -> Option<u64> {
+        match self {
+            Self::Kept(path) => {
+                read_at(path, RECENT_AT, 8).ok()?.try_into().map(u64::from_le_bytes).ok()
+            }
+            Self::Plain(path, guest) => as_guest(guest.as_ref(), || fs::metadata(path))
+                .ok()?
+                .ok()?
+                .len()
+                .checked_sub(RECENT),
+        }
+    }
+
     /// The next parts from `offset`. A chunk that is still being written is left for later.
     fn read(&self, offset: u64) -> io::Result<Vec<OutputPart>> {
         let part = |data: Vec<u8>, is_stderr, end: usize| OutputPart {
@@ -130,7 +153,7 @@ impl Source {
                 let mut bytes = read_at(path, offset.saturating_add(PREFACE), READ_SIZE)?;
                 // Read second, so that it covers any hole that was made meanwhile.
                 let preface = read_at(path, 0, PREFACE)?;
-                let &[start, end] = preface.as_chunks().0 else { return Ok(Vec::new()) };
+                let &[start, end, _] = preface.as_chunks().0 else { return Ok(Vec::new()) };
                 let (start, end) = (u64::from_le_bytes(start), u64::from_le_bytes(end));
                 if (start..end).contains(&offset) {
                     return Ok(vec![OutputPart {
@@ -169,12 +192,11 @@ impl Source {
         Ok(runs.into_iter().map(|(data, is_stderr, end)| part(data, is_stderr, end)).collect())
     }
 
-    /// Sends everything from `offset`. With `follow`, goes on for as long as it is `running`.
+    /// Sends what `read` asks for. To follow is to go on for as long as it is `running`.
     pub(crate) async fn send(
         self,
-        mut offset: u64,
+        &ReadOutput { mut offset, follow, recent, .. }: &ReadOutput,
         mut running: Option<watch::Receiver<bool>>,
-        follow: bool,
         to: &mpsc::Sender<OutputPart>,
     ) -> io::Result<()> {
         if let Some(task) = &mut running
@@ -183,6 +205,14 @@ impl Source {
             return Ok(());
         }
         running = running.filter(|_| follow);
+        let source = self.clone();
+        if recent
+            && let Some(start) = tokio::task::spawn_blocking(move || source.recent()).await?
+            && start > offset
+        {
+            let skipped = start - std::mem::replace(&mut offset, start);
+            let _ = to.send(OutputPart { skipped, next_offset: start, ..Default::default() }).await;
+        }
         let mut pause = LOOK_AGAIN.0;
         loop {
             let source = self.clone();

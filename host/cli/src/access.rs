@@ -1,11 +1,11 @@
-//! `heddle token`, `heddle audit` and `heddle whoami`.
+//! `heddle token`, `heddle web`, `heddle audit` and `heddle whoami`.
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use heddle_client::{Client, Error, patiently};
 use heddle_core::units::{self, DAY};
 use heddle_proto::{
-    AuditEntry, AuditRequest, CreateTokenRequest, Empty, NewToken, Token, TokenIds,
+    AuditEntry, AuditRequest, CreateTokenRequest, Empty, NewToken, SignInLink, Token, TokenIds,
     token::{self, Secret},
 };
 
@@ -16,7 +16,7 @@ use crate::{
 
 #[derive(Subcommand)]
 pub(crate) enum TokenCommand {
-    /// Print a new token: for agents to join with, unless --user or --relay is given
+    /// Print a new token: for agents to join with, unless --user, --relay or --metrics is given
     Create(NewTokenOptions),
     /// List the tokens in force, and the identities of nodes and relays
     List,
@@ -39,10 +39,13 @@ pub(crate) struct NewTokenOptions {
     /// For the relays of login nodes, which may speak for any user
     #[arg(long, conflicts_with = "user")]
     relay: bool,
+    /// For Prometheus; it reads /metrics and nothing else
+    #[arg(long, conflicts_with_all = ["user", "relay", "node"])]
+    metrics: bool,
     /// For one use, by this name alone, in place of any machine that has it
     #[arg(long, value_name = "NAME", conflicts_with = "user", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     node: Option<String>,
-    /// How long it is good for [default: 1d for joining, 90d for a user]
+    /// How long it is good for [default: 1d for joining, 90d for a user, 365d for metrics]
     #[arg(long, value_name = "TIME", value_parser = units::parse_duration)]
     expires: Option<u64>,
 }
@@ -50,6 +53,7 @@ pub(crate) struct NewTokenOptions {
 impl NewTokenOptions {
     pub(crate) async fn create(self, client: &Client) -> Result<NewToken> {
         let (kind, life) = match (&self.user, self.admin, self.relay) {
+            _ if self.metrics => ("metrics", 365 * DAY),
             (Some(_), true, _) => ("admin", 90 * DAY),
             (Some(_), false, _) => ("user", 90 * DAY),
             (None, _, true) => ("relay-join", DAY),
@@ -71,6 +75,7 @@ fn print_new(new: &NewToken) -> Result<()> {
     let usage = match &*kind {
         "join" => "heddle agent --join TOKEN",
         "relay-join" => "heddle relay --join TOKEN",
+        "metrics" => "Authorization: Bearer TOKEN",
         _ => "export HEDDLE_TOKEN=TOKEN",
     };
     tell(format_args!(
@@ -139,5 +144,19 @@ pub(crate) async fn who_am_i(json: bool) -> Result<()> {
             ("administrator", if identity.admin { "yes" } else { "no" }.into()),
             ("host", plain(&format!("Heddle {}, {route}", identity.version))),
         ])
+    })
+}
+
+pub(crate) async fn sign_in_link(client: &Client) -> Result<SignInLink> {
+    Ok(patiently(|| async { client.access().create_link(Empty {}).await }).await?)
+}
+
+pub(crate) async fn web(json: bool) -> Result<()> {
+    terminal::report(json, &sign_in_link(&connect().await?).await?, |link| {
+        tell(format_args!(
+            "this link signs one browser in as you, if it is opened by {}",
+            time(link.expires)
+        ));
+        print(plain(&link.url))
     })
 }

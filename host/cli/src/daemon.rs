@@ -13,13 +13,18 @@ use clap::Args;
 use heddle_client::SITE_FILE;
 use heddle_core::QueueTree;
 use heddle_proto::{account, route::Route, tls, token::Ticket};
-use heddle_server::{Config, Host, Options};
+use heddle_server::{Config, Dashboard, Host, Options, WEB_PORT};
 use tokio::{
     process::{Child, Command},
     signal::unix::{Signal, SignalKind, signal},
 };
 
-use crate::{access::NewTokenOptions, input, node_options::NodeOptions, policy, terminal};
+use crate::{
+    access::{self, NewTokenOptions},
+    input,
+    node_options::NodeOptions,
+    policy, terminal,
+};
 
 /// Flags that can hold a secret, and the variables that do as well.
 const SECRETS: [(&str, &str); 2] = [("--join", "HEDDLE_JOIN"), ("--store", "HEDDLE_STORE")];
@@ -127,12 +132,20 @@ struct HostOptions {
     /// The address that tokens carry [default: --listen, with this machine's name for 0.0.0.0]
     #[arg(long, value_name = "ADDR", value_parser = tls::address, requires = "listen")]
     advertise: Option<String>,
+    /// Where the dashboard and /metrics listen, or off; beyond loopback they use TLS [default:
+    /// 127.0.0.1:7434, or any port if that is taken]
+    #[arg(long, value_name = "ADDR", value_parser = web_address)]
+    web: Option<String>,
     /// Keep the state in PostgreSQL, where standby hosts can share it [default: SQLite in HEDDLE_HOME]
     #[arg(long, value_name = "URL", env = "HEDDLE_STORE", hide_env_values = true)]
     store: Option<String>,
     /// Let this machine's other users reach the host [default: only if it runs as root]
     #[arg(long)]
     shared: bool,
+}
+
+fn web_address(text: &str) -> Result<String, String> {
+    if text == "off" { Ok(text.into()) } else { tls::address_at(text, WEB_PORT) }
 }
 
 pub(crate) fn read_config(home: &Path, given: Option<PathBuf>) -> Result<Config> {
@@ -157,7 +170,7 @@ pub(crate) fn read_config(home: &Path, given: Option<PathBuf>) -> Result<Config>
 }
 
 impl HostOptions {
-    async fn start(self, home: &Path) -> Result<Host> {
+    async fn start(self, home: &Path, json: bool) -> Result<Host> {
         let options = Options {
             policy: self.policy.map(|name| policy::request(&name, self.extras)).transpose()?,
             config: read_config(home, self.config)?,
@@ -165,6 +178,8 @@ impl HostOptions {
             listen: self.listen,
             advertise: self.advertise,
             is_shared: self.shared || account::own_uid() == 0,
+            dashboard: (self.web.as_deref() != Some("off"))
+                .then(|| Dashboard { address: self.web, pages: heddle_web::pages() }),
         };
         let host = Host::start(home, options).await?;
         let network = host.address().map(|address| format!(", and at {address}"));
@@ -181,25 +196,34 @@ impl HostOptions {
                 home.display()
             );
         }
+        if let Some(url) = host.dashboard() {
+            tracing::info!("the dashboard is at {url} and `heddle web` signs you in");
+        }
         // A log is no place for a secret.
-        match (network, io::stdout().is_terminal()) {
-            (Some(_), true) => _ = tokio::spawn(invite(home.into())),
-            (Some(_), false) => {
-                tracing::info!("`heddle token create` makes a token for agents to join with")
-            }
-            (None, _) => {}
+        if io::stdout().is_terminal() && !json {
+            tokio::spawn(welcome(home.into(), host.dashboard().is_some(), network.is_some()));
+        } else if network.is_some() {
+            tracing::info!("`heddle token create` makes a token for agents to join with")
         }
         Ok(host)
     }
 }
 
-async fn invite(home: PathBuf) -> Result<()> {
-    let new =
-        NewTokenOptions::default().create(&heddle_client::Client::connect(&*home).await?).await?;
-    terminal::print(format_args!(
-        "\nTo add a machine within a day, run this on it:\n\nheddle agent --join {}\n",
-        new.token
-    ))
+async fn welcome(home: PathBuf, has_dashboard: bool, has_network: bool) -> Result<()> {
+    let client = heddle_client::Client::connect(&*home).await?;
+    if has_dashboard {
+        let link = access::sign_in_link(&client).await?.url;
+        terminal::print(format_args!(
+            "\nTo open the dashboard, follow this within ten minutes:\n\n{link}\n"
+        ))?;
+    }
+    if has_network {
+        let token = NewTokenOptions::default().create(&client).await?.token;
+        terminal::print(format_args!(
+            "\nTo add a machine within a day, run this on it:\n\nheddle agent --join {token}\n"
+        ))?;
+    }
+    Ok(())
 }
 
 #[derive(Args)]
@@ -244,10 +268,11 @@ pub(crate) struct HostCommand {
 }
 
 impl HostCommand {
-    pub(crate) async fn run(self) -> Result<()> {
+    pub(crate) async fn run(self, json: bool) -> Result<()> {
         self.tether.watch();
         let home = heddle_client::home()?;
-        until_stopped(async { Err(self.options.start(&home).await?.serve().await.into()) }).await
+        until_stopped(async { Err(self.options.start(&home, json).await?.serve().await.into()) })
+            .await
     }
 }
 
@@ -299,22 +324,23 @@ pub(crate) struct UpCommand {
 }
 
 impl UpCommand {
-    pub(crate) async fn run(self) -> Result<()> {
+    pub(crate) async fn run(self, json: bool) -> Result<()> {
         let (home, flags) = (heddle_client::home()?, serde_json::to_string(&self.node)?);
         self.node.resolve()?;
         until_stopped(async {
-            let host = self.host.start(&home).await?;
+            let host = self.host.start(&home, json).await?;
             tokio::select! {
                 failure = host.serve() => Err(failure.into()),
-                failure = keep_agent_running(&home, &flags) => failure,
+                failure = keep_agent_running(&home, &flags, json) => failure,
             }
         })
         .await
     }
 }
 
-async fn keep_agent_running(home: &Path, flags: &str) -> Result<()> {
-    let args = ["agent", "--flags", flags];
+async fn keep_agent_running(home: &Path, flags: &str, json: bool) -> Result<()> {
+    let args =
+        Vec::from_iter(["agent", "--flags", flags].into_iter().chain(json.then_some("--json")));
     loop {
         let mut agent = spawn_tethered(home, &args, Stdio::inherit())?;
         // Waiting would close this.

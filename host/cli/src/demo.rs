@@ -18,6 +18,7 @@ use heddle_proto::{
 use tokio::process::Child;
 
 use crate::{
+    access,
     daemon::{Interruptions, spawn_tethered},
     follow, nodes, queues,
     terminal::{plain, print},
@@ -28,13 +29,29 @@ const TASKS: u32 = 600;
 const QUEUES: &str = "queue = [{ name = 'lab' }, { name = 'prod', weight = 2 }]";
 const PATIENCE: Duration = Duration::from_secs(60);
 
-pub(crate) async fn run() -> Result<()> {
+pub(crate) async fn run(keep: bool) -> Result<()> {
     let home = tempfile::Builder::new().prefix("heddle-demo-").tempdir()?;
     let mut interruptions = Interruptions::new()?;
-    tokio::select! {
-        result = play(home.path()) => result,
+    let _daemons = tokio::select! {
+        daemons = play(home.path()) => daemons,
         () = interruptions.next() => bail!("interrupted"),
+    }?;
+    if !keep {
+        print(
+            "`heddle demo --keep` leaves the cluster running, with all of this on its dashboard.",
+        )?;
+        return print(
+            "To run your own: `heddle up`, and in another terminal `heddle run -- echo hello`.",
+        );
     }
+    print("")?;
+    show_dashboard(&Client::connect(home.path()).await?).await?;
+    print(format_args!(
+        "   For commands, set HEDDLE_HOME={}. Ctrl-C ends it.",
+        home.path().display()
+    ))?;
+    interruptions.next().await;
+    Ok(())
 }
 
 fn spawn(home: &Path, args: &[&str]) -> Result<Child> {
@@ -158,16 +175,23 @@ impl Demo {
     }
 }
 
-async fn play(home: &Path) -> Result<()> {
+async fn show_dashboard(client: &Client) -> Result<()> {
+    print(format_args!("   The dashboard: {}", access::sign_in_link(client).await?.url))
+}
+
+/// Gives the host and the agents, which stop when they are dropped.
+async fn play(home: &Path) -> Result<Vec<Child>> {
     print("1. Start a host and three agents, each a process of its own.\n")?;
     fs::write(home.join("config.toml"), QUEUES)?;
     let mut host = spawn(home, &["host"])?;
     let client = until("the host", async || Ok(Some(Client::connect(home).await?))).await?;
     let flags = ["--cpus=4", "--memory=8G", "--gpus=0", "--engine=none", "--no-cgroups"];
     let agent = |name| spawn(home, &[&["agent", "--name", name], &flags[..]].concat());
-    let _agents = NODES.into_iter().map(agent).collect::<Result<Vec<_>>>()?;
+    let mut daemons = NODES.into_iter().map(agent).collect::<Result<Vec<_>>>()?;
     let nodes = async || Ok(Some(client.nodes().await?).filter(|n| n.len() == NODES.len()));
     nodes::print_nodes(&until("the agents", nodes).await?)?;
+    print("")?;
+    show_dashboard(&client).await?;
 
     print(format_args!(
         "\n2. Submit {TASKS} tasks that each leave a mark, and a stage that counts the marks."
@@ -190,7 +214,7 @@ async fn play(home: &Path) -> Result<()> {
 
     print("\n6. Kill the host with SIGKILL, and start it again.")?;
     host.kill().await?;
-    let _host = spawn(home, &["host"])?;
+    daemons.push(spawn(home, &["host"])?);
     demo.show_progress().await?;
 
     print("\n7. Cancel the second job, wait for the first, and print its last stage's output.")?;
@@ -212,5 +236,5 @@ async fn play(home: &Path) -> Result<()> {
     let once = runs.values().filter(|count| **count == 1).count();
     print(format_args!("\nThe marks show that {once} of {TASKS} tasks ran exactly once."))?;
     ensure!(once == TASKS as usize, "some tasks were lost or repeated");
-    print("To run your own: `heddle up`, and in another terminal `heddle run -- echo hello`.")
+    Ok(daemons)
 }

@@ -88,12 +88,16 @@ pub(crate) struct LogsCommand {
     /// Wait for tasks to start, and stream until they end
     #[arg(long, short)]
     follow: bool,
+    /// Of what each task has written so far, only the last 128 KiB or a little more
+    #[arg(long)]
+    recent: bool,
 }
 
 impl LogsCommand {
     pub(crate) async fn run(self) -> Result<ExitCode> {
-        let Self { id, stage, task, attempt, follow } = self;
-        let request = LogsRequest { id, stage, task, attempt, follow, ..LogsRequest::default() };
+        let Self { id, stage, task, attempt, follow, recent } = self;
+        let request =
+            LogsRequest { id, stage, task, attempt, follow, recent, ..LogsRequest::default() };
         copy_logs(&connect().await?, request).await.map(status)
     }
 }

@@ -3,6 +3,8 @@
 use std::{fs::File, io::Read, path::Path};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use heddle_core::units;
+use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
 use serde::de::DeserializeOwned;
 
 const TEXT_BYTES: usize = 32 << 20;
@@ -44,4 +46,26 @@ pub(crate) fn counts(
         Ok((name.clone(), amount.trim().parse().ok().with_context(not_whole)?))
     };
     pairs.iter().map(count).collect()
+}
+
+/// Whether it is written as a date, and not as a length of time.
+pub(crate) fn is_date(text: &str) -> bool {
+    text.matches('-').count() >= 2
+}
+
+/// Without a zone it is local, and without a time it is the day's start.
+pub(crate) fn date(text: &str) -> Result<u64> {
+    let local = || text.parse::<DateTime>().and_then(|time| TimeZone::system().to_timestamp(time));
+    let time = text.parse::<Timestamp>().or_else(|_| local()).ok();
+    let millis = time.and_then(|time| time.as_millisecond().try_into().ok());
+    millis.with_context(|| format!("{text:?} is not a time such as 2030-01-31T18:00"))
+}
+
+pub(crate) fn now() -> u64 {
+    Timestamp::now().as_millisecond() as u64
+}
+
+/// A date, or how long ago.
+pub(crate) fn past_time(text: &str) -> Result<u64> {
+    if is_date(text) { date(text) } else { Ok(now().saturating_sub(units::parse_duration(text)?)) }
 }

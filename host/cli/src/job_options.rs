@@ -20,7 +20,6 @@ use heddle_core::{
     },
 };
 use heddle_proto::{self as proto, push_variable};
-use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
 use rustix::fs::Mode;
 use serde::{Deserialize, Deserializer};
 
@@ -221,20 +220,16 @@ fn deadline<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error>
 }
 
 fn parse_deadline(text: &str) -> Result<u64> {
-    let now = Timestamp::now();
-    if text.matches('-').count() < 2 {
-        return Ok(now.as_millisecond() as u64 + units::parse_duration(text)?);
+    if !input::is_date(text) {
+        return Ok(input::now() + units::parse_duration(text)?);
     }
     ensure!(
         text.contains(':'),
         "{text:?} could mean {text}T00:00 or {text}T23:59; write one of those"
     );
-    let local = || text.parse::<DateTime>().and_then(|time| TimeZone::system().to_timestamp(time));
-    let time = text.parse::<Timestamp>().or_else(|_| local());
-    let time =
-        time.ok().with_context(|| format!("{text:?} is not a time such as 2030-01-31T18:00"))?;
-    ensure!(time > now, "{text} is in the past");
-    Ok(time.as_millisecond() as u64)
+    let time = input::date(text)?;
+    ensure!(time > input::now(), "{text} is in the past");
+    Ok(time)
 }
 
 impl JobOptions {

@@ -12,6 +12,7 @@ mod input;
 mod job_options;
 mod node_options;
 mod nodes;
+mod observe;
 mod policy;
 mod queues;
 mod report;
@@ -22,9 +23,12 @@ mod terminal;
 use std::{io, path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use heddle_client::Client;
-use tracing_subscriber::filter::LevelFilter;
+use tracing_subscriber::{
+    filter::{LevelFilter, Targets},
+    prelude::*,
+};
 
 /// Runs batch jobs on CPU and GPU clusters, under a scheduling policy that you can swap live.
 ///
@@ -33,7 +37,7 @@ use tracing_subscriber::filter::LevelFilter;
 #[derive(Parser)]
 #[command(name = "heddle", version, max_term_width = 100)]
 struct Cli {
-    /// Print the result as JSON
+    /// Print the result, or a daemon's log, as JSON
     #[arg(long, global = true)]
     json: bool,
     #[command(subcommand)]
@@ -43,7 +47,11 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Show Heddle at work on a throwaway cluster
-    Demo,
+    Demo {
+        /// Leave the cluster and its dashboard running, until Ctrl-C
+        #[arg(long)]
+        keep: bool,
+    },
     /// Run a host and one agent
     Up(daemon::UpCommand),
     /// Run the resource manager
@@ -73,11 +81,7 @@ enum Command {
     /// Give the address of an application's master, and a token that it can check
     Master { id: u64 },
     /// List nodes
-    Nodes {
-        /// List each GPU instead
-        #[arg(long)]
-        gpus: bool,
-    },
+    Nodes(nodes::NodesCommand),
     /// Take nodes out for maintenance, and bring them back
     #[command(subcommand)]
     Node(nodes::NodeCommand),
@@ -88,6 +92,14 @@ enum Command {
     Policy(policy::PolicyCommand),
     /// Compare policies on a workload, in virtual time
     Sim(sim::SimCommand),
+    /// Print a link that opens the dashboard as you
+    Web,
+    /// List what has happened to jobs, nodes and the policy
+    Events(observe::EventsCommand),
+    /// Sum the CPU and GPU hours of each user and queue
+    Usage(observe::UsageCommand),
+    /// Print what Prometheus gets from /metrics
+    Metrics,
     /// Make, list and revoke credentials for agents and users
     #[command(subcommand)]
     Token(access::TokenCommand),
@@ -99,6 +111,8 @@ enum Command {
     },
     /// Say which host this is talking to, and who it takes you for
     Whoami,
+    /// Print a script that completes commands and flags in your shell
+    Completions { shell: clap_complete::Shell },
     #[command(name = heddle_agent::SUPERVISE_COMMAND, hide = true)]
     Supervise { folder: PathBuf, slot: u32 },
     #[command(name = heddle_agent::CONTAIN_COMMAND, hide = true)]
@@ -114,9 +128,9 @@ async fn dispatch(Cli { json, command }: Cli) -> Result<ExitCode> {
         Command::Run(command) => return command.run().await,
         Command::Wait(command) => return command.run(json).await,
         Command::Logs(command) => return command.run().await,
-        Command::Demo => demo::run().await,
-        Command::Up(command) => command.run().await,
-        Command::Host(command) => command.run().await,
+        Command::Demo { keep } => demo::run(keep).await,
+        Command::Up(command) => command.run(json).await,
+        Command::Host(command) => command.run(json).await,
         Command::Agent(command) => command.run().await,
         Command::Relay(command) => command.run().await,
         Command::Token(command) => command.run(json).await,
@@ -129,7 +143,16 @@ async fn dispatch(Cli { json, command }: Cli) -> Result<ExitCode> {
         Command::Show(command) => command.run(json).await,
         Command::Why { id } => report::why(id, json).await,
         Command::Master { id } => submit::contact(id, json).await,
-        Command::Nodes { gpus } => nodes::list(gpus, json).await,
+        Command::Nodes(command) => command.run(json).await,
+        Command::Web => access::web(json).await,
+        Command::Events(command) => command.run(json).await,
+        Command::Usage(command) => command.run(json).await,
+        Command::Metrics => observe::metrics(json).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "heddle", &mut script);
+            terminal::print(String::from_utf8_lossy(&script))
+        }
         Command::Node(command) => command.run(json).await,
         Command::Queues(command) => command.run(json).await,
         Command::Policy(command) => command.run(json).await,
@@ -140,16 +163,26 @@ async fn dispatch(Cli { json, command }: Cli) -> Result<ExitCode> {
     .map(|()| ExitCode::SUCCESS)
 }
 
-fn start_logging(is_daemon: bool) {
+fn start_logging(is_daemon: bool, is_json: bool) {
     let level = std::env::var("HEDDLE_LOG").ok().and_then(|level| level.parse().ok());
+    let level = level.unwrap_or(LevelFilter::INFO);
     let logger = tracing_subscriber::fmt()
         .with_writer(io::stderr)
         .with_ansi(io::IsTerminal::is_terminal(&io::stderr()))
         .with_target(false)
         // A closed standard error must not bring a host down.
         .log_internal_errors(false)
-        .with_max_level(level.unwrap_or(LevelFilter::INFO));
-    if is_daemon { logger.init() } else { logger.without_time().init() }
+        .with_max_level(level);
+    // The libraries' details would drown Heddle's own.
+    let own =
+        Targets::new().with_target("heddle", level).with_default(level.min(LevelFilter::INFO));
+    match is_daemon {
+        true if is_json => {
+            logger.json().flatten_event(true).with_span_list(false).finish().with(own).init()
+        }
+        true => logger.finish().with(own).init(),
+        false => logger.without_time().finish().with(own).init(),
+    }
 }
 
 fn main() -> ExitCode {
@@ -158,7 +191,8 @@ fn main() -> ExitCode {
         cli.command,
         Command::Up(_) | Command::Host(_) | Command::Agent(_) | Command::Relay(_)
     );
-    start_logging(is_daemon);
+    let logs_json = is_daemon && cli.json;
+    start_logging(is_daemon, logs_json);
     if is_daemon {
         daemon::hide_secrets();
     }
@@ -175,7 +209,10 @@ fn main() -> ExitCode {
         }
         let message = format!("{error:#}");
         let lines: Vec<_> = message.trim_end().lines().map(terminal::plain).collect();
-        terminal::tell(format_args!("error: {}", lines.join("\n")));
+        match logs_json {
+            true => tracing::error!("{message}"),
+            false => terminal::tell(format_args!("error: {}", lines.join("\n"))),
+        }
         ExitCode::from(if error.is::<job_options::MissingProgram>() { 127 } else { 1 })
     })
 }

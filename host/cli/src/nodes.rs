@@ -3,14 +3,16 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Result, bail};
-use clap::Subcommand;
+use clap::{Args, Subcommand};
 use heddle_client::patiently;
 use heddle_core::{WHOLE_GPU, units};
-use heddle_proto::{DrainRequest, Gpu, Node, Resources, VERSION};
+use heddle_describe::node;
+use heddle_proto::{DrainRequest, NODE_STATES, Node, NodeFilter, NodeList, Resources};
 
 use crate::{
     connect,
-    terminal::{self, joined, pairs, plain, print},
+    report::TABLE_ROWS,
+    terminal::{self, joined, pairs, plain, print, tell},
 };
 
 /// How many nodes a note names.
@@ -47,8 +49,8 @@ impl NodeCommand {
         let client = connect().await?;
         patiently(|| async { client.jobs().drain_nodes(request.clone()).await }).await?;
         loop {
-            let mut nodes = client.nodes().await?;
-            nodes.retain(|node| names.contains(&node.name));
+            let filter = NodeFilter { names: names.clone(), ..NodeFilter::default() };
+            let nodes = client.some_nodes(filter).await?.nodes;
             if let Some(node) = nodes.iter().find(|node| wait && node.drain_note.is_none()) {
                 bail!("node {} has been resumed meanwhile", node.name);
             }
@@ -63,34 +65,59 @@ impl NodeCommand {
     }
 }
 
-pub(crate) async fn list(by_gpu: bool, json: bool) -> Result<()> {
-    terminal::report(json, &connect().await?.nodes().await?, |nodes| match by_gpu {
-        true => print_gpus(nodes),
-        false => print_nodes(nodes).and_then(|()| print_notes(nodes)),
-    })
+#[derive(Args)]
+pub(crate) struct NodesCommand {
+    /// List each GPU instead
+    #[arg(long)]
+    gpus: bool,
+    /// Only in this state; troubled is any but ready, or with a GPU withdrawn
+    #[arg(long, value_parser = NODE_STATES)]
+    state: Option<String>,
+    /// Only with this somewhere in the name, the rack, a label's value or the GPUs' model
+    #[arg(long, value_name = "TEXT")]
+    search: Option<String>,
+    /// Only the first N by name [default: 100 in a table, or 20 with --gpus; all in JSON]
+    #[arg(long, value_name = "N")]
+    limit: Option<u32>,
+}
+
+impl NodesCommand {
+    pub(crate) async fn run(self, json: bool) -> Result<()> {
+        let limit =
+            self.limit.or((!json).then_some(if self.gpus { TABLE_ROWS / 5 } else { TABLE_ROWS }));
+        let search = self.search.unwrap_or_default();
+        let filter = NodeFilter { state: self.state, search, limit, ..NodeFilter::default() };
+        let NodeList { nodes, more, counts } = connect().await?.some_nodes(filter).await?;
+        terminal::report(json, &nodes, |nodes| match self.gpus {
+            true => print_gpus(nodes),
+            false => print_nodes(nodes).and_then(|()| print_notes(nodes)),
+        })?;
+        if more && self.limit.is_none() {
+            let counts = counts.iter().filter(|(_, count)| **count > 0);
+            let counts = joined(counts.map(|(state, count)| format!("{count} {state}")));
+            tell(format_args!(
+                "showing {} nodes (there are {counts}); --limit, --state and --search show others",
+                nodes.len()
+            ));
+        }
+        Ok(())
+    }
 }
 
 pub(crate) fn print_nodes(nodes: &[Node]) -> Result<()> {
     let row = |node: &Node| {
-        let (all, free) =
-            (node.capacity.clone().unwrap_or_default(), node.free.clone().unwrap_or_default());
-        let used = |amount: &dyn Fn(&Resources) -> u64, show: fn(u64) -> String| match amount(&all)
-        {
-            0 => "-".into(),
-            total => format!("{} of {}", show(total.saturating_sub(amount(&free))), show(total)),
-        };
-        let named = all.other.keys().map(|name| {
-            let amount = |r: &Resources| r.other.get(name).copied().unwrap_or(0);
-            format!("{} {name}", used(&amount, |n| n.to_string()))
-        });
+        let used =
+            |amount: fn(&Resources) -> u64, show| node::part_of(node::booked(node, amount), show);
+        let models = Some(node::models(&node.gpus)).filter(|models| !models.is_empty());
         [
             node.name.clone(),
             node.state.clone(),
             node.running.to_string(),
-            used(&|r| r.cpu_millis, units::thousandths),
-            used(&|r| r.memory_mib, units::size),
-            used(&|r| r.gpu_millis, units::thousandths) + &models(&node.gpus),
-            joined(named),
+            used(|r| r.cpu_millis, units::thousandths),
+            used(|r| r.memory_mib, units::size),
+            used(|r| r.gpu_millis, units::thousandths)
+                + &models.map(|models| format!(" ({models})")).unwrap_or_default(),
+            node::other(node),
             node.rack.clone(),
             pairs(&node.labels),
         ]
@@ -99,37 +126,12 @@ pub(crate) fn print_nodes(nodes: &[Node]) -> Result<()> {
     terminal::headed(header, nodes.iter().map(row))
 }
 
-fn models(gpus: &[Gpu]) -> String {
-    let mut models: Vec<_> = gpus.iter().map(|gpu| &gpu.model).filter(|m| !m.is_empty()).collect();
-    models.sort();
-    models.dedup();
-    if models.is_empty() { String::new() } else { format!(" ({})", joined(models)) }
-}
-
-/// Drains, withdrawn GPUs and whatever else is unusual, with nodes that have the same note on one line.
+/// Nodes that have the same note share a line.
 fn print_notes(nodes: &[Node]) -> Result<()> {
     let mut notes = BTreeMap::<String, Vec<&str>>::new();
     for node in nodes {
-        let faults = (0..).zip(&node.gpus).filter_map(|(number, gpu): (u32, _)| {
-            Some(format!("GPU {number} ({}) is withdrawn: {}", gpu.id, gpu.fault.as_ref()?))
-        });
-        let mut causes = BTreeMap::<_, Vec<_>>::new();
-        node.not_enforced
-            .iter()
-            .for_each(|(what, cause)| causes.entry(cause).or_default().push(what));
-        let lax = causes
-            .iter()
-            .map(|(cause, what)| format!("does not enforce {}: {cause}", joined(what)));
-        node.drain_note
-            .clone()
+        node::notes(node)
             .into_iter()
-            .chain((node.users != "all").then(|| format!("runs the jobs of {}", node.users)))
-            .chain(
-                (node.version != VERSION)
-                    .then(|| format!("has Heddle {}, and this is {VERSION}", node.version)),
-            )
-            .chain(faults)
-            .chain(lax)
             .for_each(|note| notes.entry(note).or_default().push(&node.name));
     }
     notes.iter().try_for_each(|(note, names)| {
@@ -145,9 +147,6 @@ fn print_notes(nodes: &[Node]) -> Result<()> {
 fn print_gpus(nodes: &[Node]) -> Result<()> {
     let rows = nodes.iter().flat_map(|node| {
         node.gpus.iter().zip(&node.free_millis_by_gpu).enumerate().map(|(number, (gpu, &free))| {
-            let best = gpu.links.iter().copied().max().filter(|&best| best > 0);
-            let nearest = (0..gpu.links.len()).filter(|&other| Some(gpu.links[other]) == best);
-            let link = best.map_or("", |best| if best >= 100 { " by NVLink" } else { " by PCIe" });
             let booked =
                 format!("{} booked", units::thousandths(WHOLE_GPU.saturating_sub(free.into())));
             [
@@ -156,10 +155,13 @@ fn print_gpus(nodes: &[Node]) -> Result<()> {
                 gpu.id.clone(),
                 gpu.model.clone(),
                 if gpu.memory_mib > 0 { units::size(gpu.memory_mib) } else { "-".into() },
-                joined(nearest) + link,
+                node::nearest(gpu),
                 gpu.fault.as_ref().map_or(booked, |fault| format!("withdrawn: {fault}")),
+                joined(
+                    node::holders(node, number).map(|by| format!("job {} of {}", by.job, by.user)),
+                ),
             ]
         })
     });
-    terminal::headed(["node", "gpu", "id", "model", "memory", "nearest", "state"], rows)
+    terminal::headed(["node", "gpu", "id", "model", "memory", "nearest", "state", "held by"], rows)
 }

@@ -10,6 +10,7 @@ use clap::{
 use etcetera::{BaseStrategy, base_strategy::Xdg};
 use heddle_client::{Error, patiently};
 use heddle_core::units;
+use heddle_describe::policy::{change, short, title};
 use heddle_proto::{
     Empty, PolicyFault, PolicyInfo, PolicySource, PolicyStatus, SetPolicyRequest, Swap,
     policy_source::Policy,
@@ -22,7 +23,7 @@ use crate::{
     build,
     check::CheckCommand,
     connect, input,
-    terminal::{self, joined, pairs, plain, print, time},
+    terminal::{self, pairs, plain, print, time},
 };
 
 const FAULTS_SHOWN: usize = 5;
@@ -146,28 +147,8 @@ impl PolicyCommand {
     }
 }
 
-fn short(sha256: &str) -> &str {
-    sha256.get(..12).unwrap_or(sha256)
-}
-
-fn title(name: &String, with: &[String]) -> String {
-    [std::slice::from_ref(name), with].concat().join(" with ")
-}
-
 fn print_swap(swap: &Swap) -> Result<()> {
-    let describe = |title: &str, sha256, settings| {
-        format!(
-            "{title} ({})",
-            joined([short(sha256), &pairs(settings)].into_iter().filter(|part| !part.is_empty()))
-        )
-    };
-    let new = describe(&title(&swap.name, &swap.with), &swap.sha256, &swap.settings);
-    let old = describe(&swap.replaced, &swap.replaced_sha256, &swap.replaced_settings);
-    print(plain(&if new == old {
-        format!("{new} was running already, and has been started afresh")
-    } else {
-        format!("{new} has replaced {old}")
-    }))
+    print(plain(&heddle_describe::policy::swap(swap)))
 }
 
 fn print_list(policies: &[PolicyInfo]) -> Result<()> {
@@ -219,6 +200,11 @@ fn print_status(status: &PolicyStatus) -> Result<()> {
         });
         print("")
             .and_then(|()| terminal::headed(["function", "calls", "mean", "longest"], rows))?;
+    }
+    if !status.history.is_empty() {
+        let rows = status.history.iter().take(FAULTS_SHOWN);
+        let rows = rows.map(|past| [time(past.at), format!("{} {}", past.policy, change(past))]);
+        print("").and_then(|()| terminal::headed(["time", "change"], rows))?;
     }
     if !status.held_on_idle_cluster.is_empty() {
         print("\nWarning: the cluster is idle, and the policy is holding work that fits.")?;

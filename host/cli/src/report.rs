@@ -1,36 +1,57 @@
-//! The commands that describe jobs and nodes.
+//! The commands that describe jobs.
 
 use anyhow::Result;
-use clap::Args;
+use clap::{Args, builder::PossibleValuesParser};
 use heddle_client::patiently;
 use heddle_core::units;
+use heddle_describe::job::{self, tasks};
 use heddle_proto::{
-    Attempt, Job, JobDetail, JobState, ListRequest, ShowRequest, StageStatus, TaskCounts,
-    WhyRequest,
+    Attempt, Job, JobDetail, JobFilter, JobState, ListRequest, ShowRequest, StageStatus, WhyRequest,
 };
-use jiff::Timestamp;
+use jiff::tz::TimeZone;
 
 use crate::{
     connect,
     terminal::{self, elapsed, joined, pairs, plain, print, tell, time},
 };
 
-/// How many jobs a table shows unless told otherwise.
-const TABLE_ROWS: u64 = 200;
+/// How many jobs or nodes a table shows unless told otherwise.
+pub(crate) const TABLE_ROWS: u32 = 100;
 const LAST_LINES: usize = 10;
-const COMMAND_CHARS: usize = 200;
 
-fn tasks(counts: Option<TaskCounts>) -> String {
-    let TaskCounts { pending, running, succeeded, failed, cancelled, .. } =
-        counts.unwrap_or_default();
-    let parts = [
-        (succeeded, "succeeded"),
-        (failed, "failed"),
-        (cancelled, "cancelled"),
-        (running, "running"),
-        (pending, "pending"),
-    ];
-    joined(parts.iter().filter(|(n, _)| *n > 0).map(|(n, state)| format!("{n} {state}")))
+#[derive(Args)]
+#[command(next_help_heading = "Selection")]
+pub(crate) struct Selection {
+    /// Only this user's
+    #[arg(long, short, value_name = "NAME")]
+    user: Option<String>,
+    /// Only in this queue, or below it
+    #[arg(long, short, value_name = "NAME")]
+    queue: Option<String>,
+    /// Only with just this name
+    #[arg(long, short)]
+    name: Option<String>,
+    /// Only in these states
+    #[arg(long, short, value_name = "LIST", value_delimiter = ',', ignore_case = true)]
+    #[arg(value_parser = PossibleValuesParser::new(JobState::ALL.map(JobState::name)))]
+    state: Vec<String>,
+    /// Only with these words somewhere in the name, the user or a KEY=VALUE label
+    #[arg(long, value_name = "TEXT")]
+    search: Option<String>,
+}
+
+impl Selection {
+    /// `None` if nothing was given.
+    pub(crate) fn filter(self) -> Option<JobFilter> {
+        let Self { user, queue, name, state, search } = self;
+        let states = state
+            .iter()
+            .filter_map(|name| JobState::named(&name.to_lowercase()))
+            .map(i32::from)
+            .collect();
+        Some(JobFilter { user, queue, name, states, search: search.unwrap_or_default() })
+            .filter(|filter| *filter != JobFilter::default())
+    }
 }
 
 #[derive(Args)]
@@ -38,15 +59,22 @@ pub(crate) struct JobsCommand {
     /// Include jobs that have ended
     #[arg(long, short)]
     all: bool,
-    /// Only the newest N [default: 200 in a table, all in JSON]
+    /// Only the newest N [default: 100 in a table, all in JSON]
     #[arg(long, value_name = "N")]
     limit: Option<u64>,
+    #[command(flatten)]
+    selection: Selection,
 }
 
 impl JobsCommand {
     pub(crate) async fn run(self, json: bool) -> Result<()> {
-        let limit = self.limit.or((!json).then_some(TABLE_ROWS));
-        let request = ListRequest { include_ended: self.all, limit, ids: Vec::new() };
+        let limit = self.limit.or((!json).then_some(TABLE_ROWS.into()));
+        let request = ListRequest {
+            include_ended: self.all,
+            limit,
+            filter: self.selection.filter(),
+            ..Default::default()
+        };
         let jobs = connect().await?.list(request).await?;
         if self.limit.is_none() && Some(jobs.len() as u64) == limit {
             tell(format_args!("showing the newest {TABLE_ROWS}; --limit shows more"));
@@ -95,7 +123,8 @@ fn print_detail(detail: &JobDetail) -> Result<()> {
     let mut folders: Vec<_> =
         detail.stages.iter().map(|stage| &stage.cwd).filter(|cwd| !cwd.is_empty()).collect();
     folders.dedup();
-    let (deadline, master) = (deadline(&job), detail.master.clone().unwrap_or_default());
+    let (deadline, master) =
+        (job::deadline(&job, &TimeZone::system()), detail.master.clone().unwrap_or_default());
     terminal::fields([
         ("job", format!("{} ({})", job.id, job.name)),
         ("state", job.state().name().into()),
@@ -150,68 +179,28 @@ fn print_detail(detail: &JobDetail) -> Result<()> {
     Ok(())
 }
 
-fn deadline(job: &Job) -> String {
-    let Some(deadline) = job.deadline else { return String::new() };
-    let end = job.ended.unwrap_or_else(|| Timestamp::now().as_millisecond() as u64);
-    let gap = units::duration(end.abs_diff(deadline));
-    let verdict = match job.state() {
-        JobState::Pending | JobState::Running if end <= deadline => format!(", in {gap}"),
-        JobState::Pending | JobState::Running => format!(", missed {gap} ago"),
-        JobState::Succeeded if end <= deadline => format!(", met with {gap} to spare"),
-        JobState::Succeeded => format!(", missed by {gap}"),
-        JobState::Failed | JobState::Cancelled => String::new(),
-    };
-    format!("{} ({}{verdict})", time(deadline), if job.hard { "hard" } else { "soft" })
-}
-
 fn stage_row(stage: &StageStatus) -> [String; 5] {
-    let needs = stage.resources.iter().map(|each| heddle_server::resources(each).to_string());
-    let needs = needs
-        .chain(Some(pairs(&stage.constraints)).filter(|text| !text.is_empty()))
-        .chain(stage.time_limit_ms.map(|limit| format!("up to {}", units::duration(limit))))
-        .chain((!stage.prefer.is_empty()).then(|| format!("preferring {}", pairs(&stage.prefer))))
-        .chain(stage.image.iter().map(|image| format!("in {image}")))
-        .chain(stage.gang.then(|| "as a gang".into()))
-        .chain(stage.preemptible.then(|| "preemptible".into()))
-        .chain(stage.speculative.then(|| "speculative".into()));
-    let quoter = shlex::Quoter::new().allow_nul(true);
-    let mut command = quoter.join(stage.command.iter().map(String::as_str)).unwrap_or_default();
-    if let Some((end, _)) = command.char_indices().nth(COMMAND_CHARS) {
-        command.replace_range(end.., "…");
-    }
     [
         stage.name.clone(),
         joined(stage.after.iter().take(10)),
         tasks(stage.tasks),
-        joined(needs),
-        command,
+        job::needs(stage),
+        job::command(stage),
     ]
 }
 
 fn attempt_row(attempt: &Attempt) -> [String; 10] {
-    let gpus = if attempt.gpus.is_empty() {
-        String::new()
-    } else {
-        format!(" (GPU {})", joined(&attempt.gpus))
-    };
-    let notes = [
-        attempt.progress.map(|done| format!("{:.0}% done", (done * 1e3).round().div_euclid(10.0))),
-        attempt.time_left_ms.map(|left| {
-            format!("about {} left", units::duration(left.next_multiple_of(units::SECOND)))
-        }),
-        attempt.reason.clone(),
-    ];
     [
         attempt.stage.clone(),
         attempt.task.to_string(),
-        format!("{}{}", attempt.attempt, if attempt.copy { " (copy)" } else { "" }),
-        attempt.node.clone() + &gpus,
+        job::number(attempt),
+        job::place(attempt),
         attempt.state.clone(),
         time(attempt.started),
         elapsed(attempt.started, attempt.ended),
         attempt.cpu_ms.map(units::duration).unwrap_or_default(),
         attempt.peak_memory_mib.map(units::size).unwrap_or_default(),
-        joined(notes.into_iter().flatten()),
+        job::note(attempt),
     ]
 }
 

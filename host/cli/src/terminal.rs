@@ -1,15 +1,14 @@
 //! Printing. Data goes to standard output, and all else to standard error.
 
 use std::{
-    collections::BTreeMap,
     fmt::Display,
     io::{self, BufWriter, Write},
 };
 
 use anyhow::Result;
 use comfy_table::{Table, presets};
-use heddle_core::units;
-use jiff::{Timestamp, tz::TimeZone};
+pub(crate) use heddle_describe::{elapsed, joined, pairs};
+use jiff::tz::TimeZone;
 use serde::Serialize;
 
 /// Users' and policies' text, with what a terminal would act on written out as escapes.
@@ -79,23 +78,7 @@ pub(crate) fn fields<'a>(fields: impl IntoIterator<Item = (&'a str, String)>) ->
     table(filled.map(|(name, value)| [name.into(), value]))
 }
 
-pub(crate) fn joined<T: Display>(items: impl IntoIterator<Item = T>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
-}
-
-pub(crate) fn pairs<T: Display>(map: &BTreeMap<String, T>) -> String {
-    joined(map.iter().map(|(key, value)| format!("{key}={value}")))
-}
-
 /// In the local time zone, or nothing.
 pub(crate) fn time(millis: impl Into<Option<u64>>) -> String {
-    let time = millis.into().and_then(|millis| Timestamp::from_millisecond(millis as i64).ok());
-    time.map(|time| time.to_zoned_datetime(TimeZone::system()).strftime("%F %T").to_string())
-        .unwrap_or_default()
-}
-
-/// From `started` until `ended`, or until now.
-pub(crate) fn elapsed(started: impl Into<Option<u64>>, ended: Option<u64>) -> String {
-    let ended = ended.unwrap_or_else(|| Timestamp::now().as_millisecond() as u64);
-    started.into().map(|started| units::duration(ended.saturating_sub(started))).unwrap_or_default()
+    heddle_describe::time(millis, &TimeZone::system())
 }

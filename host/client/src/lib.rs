@@ -13,12 +13,14 @@ use std::{
 pub use find::{SITE_FILE, home, route, with_given_hosts};
 pub use heddle_proto as proto;
 use heddle_proto::{
-    Empty, Job, JobEnd, JobIds, JobSpec, ListRequest, LogChunk, LogsRequest, MAX_MESSAGE_BYTES,
-    Node, SubmitRequest, SubmitResponse,
+    EventPage, EventsRequest, Job, JobEnd, JobIds, JobSpec, ListRequest, LogChunk, LogsRequest,
+    MAX_MESSAGE_BYTES, Node, NodeFilter, NodeList, SubmitRequest, SubmitResponse,
     access_client::AccessClient,
+    events_request::Start,
     jobs_client::JobsClient,
     policies_client::PoliciesClient,
     queues_client::QueuesClient,
+    reports_client::ReportsClient,
     route::{Link, Route, UNTOUCHED_HEADER, explain, is_disconnection},
 };
 use tonic::{Code, Status};
@@ -163,9 +165,40 @@ impl Client {
         QueuesClient::new(self.link.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
     }
 
+    pub fn reports(&self) -> ReportsClient<Link> {
+        ReportsClient::new(self.link.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    }
+
     /// Rides out a restart of the host.
     pub async fn nodes(&self) -> Result<Vec<Node>, Error> {
-        Ok(patiently(|| async { self.jobs().list_nodes(Empty {}).await }).await?.nodes)
+        Ok(self.some_nodes(NodeFilter::default()).await?.nodes)
+    }
+
+    pub async fn some_nodes(&self, filter: NodeFilter) -> Result<NodeList, Error> {
+        patiently(|| async { self.jobs().list_nodes(filter.clone()).await }).await
+    }
+
+    /// Gives each event once, in order.
+    pub async fn events(
+        &self,
+        mut request: EventsRequest,
+        mut receive: impl FnMut(EventPage) -> io::Result<()>,
+    ) -> Result<(), Error> {
+        let mut retry = Retry::new(if request.follow { Duration::MAX } else { CHANGE_PATIENCE });
+        loop {
+            let listen = async {
+                let mut stream = self.reports().events(request).await?.into_inner();
+                while let Some(page) = stream.message().await? {
+                    request.start = Some(Start::AfterId(page.cursor));
+                    receive(page)?;
+                }
+                Ok(())
+            };
+            match listen.await {
+                Ok(()) => return Ok(()),
+                Err(error) => retry.after(error).await?,
+            }
+        }
     }
 
     /// Makes exactly one job, even if the host restarts in the middle.

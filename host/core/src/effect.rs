@@ -10,6 +10,11 @@ use crate::{
 pub enum Effect {
     /// Resources were granted: launch it, unless it is a container, which waits for its master.
     Started(Attempt),
+    /// It comes before the first start of any of the job's tasks.
+    JobStarted {
+        job: JobId,
+        submitted: Instant,
+    },
     /// Tell its node to stop it.
     Stopping(Attempt),
     Ended {
@@ -56,6 +61,7 @@ pub enum Effect {
         attempt: AttemptId,
         met: Wish,
     },
+    /// To be added to what is stored for that period.
     Used(Usage),
     Ran(Run),
 }

@@ -1,11 +1,15 @@
 //! All nodes, with the indexes that must follow every change to one.
 
-use std::{collections::VecDeque, ops::Index, sync::Arc};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    ops::Index,
+    sync::Arc,
+};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{
-    Constraint, Name, Node, NodeId, NodeSpec, NodeState,
+    Constraint, FleetTotals, Name, Node, NodeId, NodeSpec, NodeState,
     node::USER,
     packing::Mix,
     pool::{Pool, PoolId, Rank},
@@ -20,7 +24,8 @@ const PLAIN_POOLS_KEPT: u32 = 4;
 #[derive(Default)]
 pub(crate) struct Fleet {
     pub(crate) nodes: Vec<Node>,
-    names: FxHashMap<Name, NodeId>,
+    pub(crate) names: BTreeMap<Name, NodeId>,
+    pub(crate) totals: FleetTotals,
     pub(crate) pools: Vec<Pool>,
     pool_ids: FxHashMap<Box<[Constraint]>, PoolId>,
     plain_pools: u32,
@@ -76,6 +81,7 @@ impl Fleet {
             pools: Default::default(),
             shrunk: false,
         });
+        self.totals.lost += 1;
         id
     }
 
@@ -84,7 +90,9 @@ impl Fleet {
         for pool in std::mem::take(&mut node.pools) {
             self.pools[pool.0].ranks.remove(&node.rank);
         }
+        self.totals.count(node, -1);
         (node.state, node.rank) = (state, Rank::of(node));
+        self.totals.count(node, 1);
         self.has_gpus |= node.has_gpus();
         if state == NodeState::Ready {
             for (index, pool) in self.pools.iter_mut().enumerate().filter(|(_, p)| p.users > 0) {

@@ -21,6 +21,18 @@ pub struct Usage {
 impl Usage {
     pub const PERIOD: Millis = HOUR;
     pub const KEPT_FOR: Millis = 28 * DAY;
+
+    pub fn new(since: Instant, (user, queue): &(Name, Name), totals: [f64; 3]) -> Self {
+        let [cpu_seconds, memory_mib_seconds, gpu_seconds] = totals;
+        let (user, queue) = (user.clone(), queue.clone());
+        Self { user, queue, since, cpu_seconds, memory_mib_seconds, gpu_seconds }
+    }
+
+    /// The seconds of CPU, of a MiB of memory, and of GPU.
+    pub fn seconds(each: &Resources, held: Millis) -> [f64; 3] {
+        [each.cpu_millis as f64 / 1e3, each.memory_mib as f64, each.gpu_millis as f64 / 1e3]
+            .map(|rate| rate * held as f64 / 1e3)
+    }
 }
 
 /// How long a finished stage's tasks took, beside what they asked for.
@@ -49,20 +61,15 @@ pub(crate) struct History {
     runs: BTreeMap<Name, VecDeque<Run>>,
 }
 
-fn usage(since: Instant, (user, queue): &(Name, Name), totals: [f64; 3]) -> Usage {
-    let [cpu_seconds, memory_mib_seconds, gpu_seconds] = totals;
-    let (user, queue) = (user.clone(), queue.clone());
-    Usage { user, queue, since, cpu_seconds, memory_mib_seconds, gpu_seconds }
-}
-
 impl History {
-    /// Charges an attempt to the periods that it spanned, and reports each one's new total.
+    /// Charges an attempt to the periods that it spanned, and reports what each gained.
+    /// Those that are recent enough to be kept here come with their new total.
     pub(crate) fn charge(
         &mut self,
         account: (Name, Name),
         each: &Resources,
         (started, ended): (Instant, Instant),
-        mut changed: impl FnMut(Usage),
+        mut changed: impl FnMut(Usage, Option<Usage>),
     ) {
         let horizon = ended.saturating_sub(Usage::KEPT_FOR);
         while let Some(oldest) = self.usage.first_entry()
@@ -70,17 +77,17 @@ impl History {
         {
             self.usage_count -= oldest.remove().len();
         }
-        let rates =
-            [each.cpu_millis as f64 / 1e3, each.memory_mib as f64, each.gpu_millis as f64 / 1e3];
-        let mut from = started.max(horizon);
+        let mut from = started;
         while from < ended {
             let since = from - from % Usage::PERIOD;
             let to = ended.min(since + Usage::PERIOD);
-            let totals = self.totals(since, account.clone());
-            for (total, rate) in totals.iter_mut().zip(rates) {
-                *total += rate * (to - from) as f64 / 1e3;
-            }
-            changed(usage(since, &account, *totals));
+            let added = Usage::seconds(each, to - from);
+            let total = (since + Usage::PERIOD > horizon).then(|| {
+                let totals = self.totals(since, account.clone());
+                totals.iter_mut().zip(added).for_each(|(total, more)| *total += more);
+                Usage::new(since, &account, *totals)
+            });
+            changed(Usage::new(since, &account, added), total);
             from = to;
         }
     }
@@ -115,7 +122,7 @@ impl History {
 
     pub(crate) fn usage(&self) -> impl Iterator<Item = Usage> {
         self.usage.iter().flat_map(|(&since, accounts)| {
-            accounts.iter().map(move |(account, totals)| usage(since, account, *totals))
+            accounts.iter().map(move |(account, totals)| Usage::new(since, account, *totals))
         })
     }
 

@@ -74,6 +74,7 @@ pub(crate) struct Job {
     pub(crate) seat: Seat,
     /// One of its tasks has started, or has been promised room.
     pub(crate) has_begun: bool,
+    pub(crate) has_started: bool,
     pub(crate) stages: Vec<Stage>,
     pub(crate) application: Option<Box<Application>>,
     pub(crate) unfinished_stages: u32,

@@ -34,9 +34,9 @@ pub mod units;
 pub use application::{Level, RequestChange, RequestKey, Role, Wish};
 pub use attempt::{Attempt, Ending, Exit, Outcome, Report, Reported, Task};
 pub use cluster::{
-    Candidate, Cluster, Draft, Forecast, JobError, Opening, PUNCTUALITY, Pace, PlanError,
-    PromiseState, QueueState, QueueStatus, Refusal, Replay, RestoreError, SavedJob, SavedStage,
-    Settings, Slot, Started, Target, Upset, Wait, Waits,
+    Candidate, Cluster, Draft, FleetTotals, Forecast, Gauges, JobError, Opening, PUNCTUALITY, Pace,
+    PlanError, PromiseState, QueueState, QueueStatus, Refusal, Replay, RestoreError, SavedJob,
+    SavedStage, Settings, Slot, Started, Target, Upset, Wait, Waits,
 };
 pub use effect::Effect;
 pub use event::{AskView, Event, JobView, Topics};

@@ -6,7 +6,7 @@ use heddle_core::{
 };
 use heddle_sandbox::Limits;
 
-use crate::access::RequestLimits;
+use crate::{access::RequestLimits, net::WebConfig};
 
 #[derive(Debug, Clone, serde::Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
@@ -31,6 +31,7 @@ pub struct Config {
     pub admin_groups: Vec<String>,
     pub requests: RequestLimits,
     pub policy: Limits,
+    pub web: WebConfig,
     queue: Vec<QueueTable>,
     rule: Vec<RuleTable>,
 }
@@ -51,6 +52,7 @@ impl Default for Config {
             admin_groups: Vec::new(),
             requests: RequestLimits::default(),
             policy: Limits::default(),
+            web: WebConfig::default(),
             queue: Vec::new(),
             rule: Vec::new(),
         }

@@ -8,8 +8,10 @@ mod election;
 mod engine;
 mod error;
 mod login;
+mod meters;
 mod net;
 mod output_path;
+pub mod replay;
 mod retention;
 mod service;
 mod spec;
@@ -25,7 +27,8 @@ pub use error::Error;
 use heddle_proto::{SetPolicyRequest, folder};
 use heddle_sandbox::Sandbox;
 pub use login::relay;
-pub use spec::{labels, node, resources, stages};
+pub use net::{Api, Dashboard, WEB_PORT, WebConfig};
+pub use spec::{node, resources};
 pub use store::{OpenError, SqlError, Url};
 use tokio::{
     net::{TcpListener, UnixListener},
@@ -34,7 +37,7 @@ use tokio::{
 
 use crate::{
     access::{Authority, Tls},
-    net::{Door, Role},
+    net::{Door, Role, WebPort},
     store::{
         Location, Store,
         lease::{Holder, Lease},
@@ -52,6 +55,8 @@ pub enum HostError {
     Folder { folder: String, cause: io::Error },
     #[error("cannot listen on {address}: {cause}")]
     Listen { address: String, cause: io::Error },
+    #[error("the dashboard cannot start; under [web], {0}")]
+    Web(String),
     #[error("cannot start a thread: {0}")]
     Thread(io::Error),
     #[error(transparent)]
@@ -98,6 +103,7 @@ pub struct Options {
     pub advertise: Option<String>,
     /// Lets the machine's other users open its socket.
     pub is_shared: bool,
+    pub dashboard: Option<Dashboard>,
 }
 
 enum Tenure {
@@ -111,6 +117,7 @@ pub struct Host {
     tenure: Tenure,
     local: UnixListener,
     network: Option<(TcpListener, Tls)>,
+    web: Option<WebPort>,
     address: Option<String>,
     _lock: File,
 }
@@ -137,7 +144,8 @@ async fn listen(
 
 impl Host {
     pub async fn start(home: &Path, options: Options) -> Result<Self, HostError> {
-        let Options { config, policy, database, listen: address, advertise, is_shared } = options;
+        let Options { config, policy, database, listen: address, advertise, is_shared, dashboard } =
+            options;
         let _lock = lock(home)?;
         // Listening comes first, so that clients wait out a long start instead of giving up.
         let local =
@@ -147,12 +155,18 @@ impl Host {
             None => None,
         }
         .unzip();
+        let mut web = match dashboard {
+            Some(dashboard) => Some(WebPort::open(dashboard, &config.web).await?),
+            None => None,
+        };
+        let uncertified = web.as_mut().filter(|web| web.needs_certificate());
         let holder = Holder::new(address.clone());
         let lease = database.clone().map(|url| Lease::new(url, holder.clone()));
         let location = database.map_or(Location::File(home.join(store::FILE_NAME)), |url| {
             Location::Database(url.into(), holder)
         });
-        let (place, needs_authority) = (location.clone(), address.is_some() || lease.is_some());
+        let (place, needs_authority) =
+            (location.clone(), address.is_some() || lease.is_some() || uncertified.is_some());
         let prepare = move || {
             let db = place.prepare()?;
             let authority = needs_authority.then(|| Authority::of(&db)).transpose();
@@ -164,20 +178,37 @@ impl Host {
             .zip(address.as_ref())
             .map(|(authority, address)| authority.tls(address));
         let network = listener.zip(tls.transpose().map_err(|error| location.error(error))?);
+        uncertified.zip(authority.as_ref()).map(|(web, by)| web.certify(by, home)).transpose()?;
+        let dashboard = web.as_ref().map(|web| web.url(&config.web));
         let sandbox =
             Sandbox::new(config.policy).map_err(Error::from)?.caching_in(home.join("compiled"));
         let hosts = watch::Sender::new(Vec::from_iter(address.clone()));
-        let setup = Arc::new(Setup { config, policy, location, sandbox, authority, hosts });
+        let (sessions, meters) = Default::default();
+        let setup = Arc::new(Setup {
+            config,
+            policy,
+            location,
+            sandbox,
+            authority,
+            hosts,
+            dashboard,
+            sessions,
+            meters,
+        });
         let tenure = match lease {
             Some(lease) => Tenure::Elected(lease.into()),
             None => Tenure::Sole(Term::begin(&setup, Store::new(db)).await?),
         };
-        Ok(Self { setup, tenure, local, network, address, _lock })
+        Ok(Self { setup, tenure, local, network, web, address, _lock })
     }
 
     /// Where other machines are told to reach it.
     pub fn address(&self) -> Option<&str> {
         self.address.as_deref()
+    }
+
+    pub fn dashboard(&self) -> Option<&str> {
+        self.setup.dashboard.as_deref()
     }
 
     /// Serves until the future is dropped. Nothing needs flushing then: all is stored already.
@@ -201,6 +232,7 @@ impl Host {
             error = govern => error,
             never = door.serve_local(self.local) => match never {},
             Some(never) = network => match never {},
+            Some(never) = async { Some(door.serve_web(self.web?).await) } => match never {},
         }
     }
 }

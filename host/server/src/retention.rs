@@ -1,4 +1,5 @@
 //! Erases the environments of jobs that have ended, and deletes old jobs, a little at a time.
+//! It also keeps the sieve in step with what is there.
 
 use std::time::Duration;
 
@@ -7,7 +8,7 @@ use heddle_core::{Millis, Usage};
 use crate::{
     Error,
     engine::Handle,
-    store::{Readers, tidy},
+    store::{Readers, Sieve, events, tidy},
 };
 
 const EVERY: Duration = Duration::from_secs(60);
@@ -19,6 +20,18 @@ pub(crate) async fn enforce(engine: Handle, readers: Readers, keep_history: Mill
     loop {
         if let Err(error) = sweep(&engine, &readers, keep_history, &mut log_has_secrets).await {
             tracing::warn!("cannot delete old records for now: {error}");
+        }
+        tokio::time::sleep(EVERY).await;
+    }
+}
+
+/// A search is right without this, but slow.
+pub(crate) async fn keep_sieve_current(sieve: Sieve, readers: Readers) {
+    loop {
+        let mut next = Some(u64::MAX);
+        while let Some(before) = next {
+            let sieve = sieve.clone();
+            next = readers.read(move |db| Ok(sieve.learn(db, before)?)).await.ok().flatten();
         }
         tokio::time::sleep(EVERY).await;
     }
@@ -52,6 +65,9 @@ async fn sweep(
             .call(move |engine| Ok(engine.store().delete_some(&mut jobs).map(|()| jobs)?))
             .await?;
     }
+    let stale = horizon.max(now.saturating_sub(events::KEPT_FOR));
+    let through = readers.read(move |db| Ok(events::last_before(db, stale)?)).await?;
+    while engine.call(move |engine| Ok(engine.store().delete_some_events(through)?)).await? {}
     // Policies need the recent records of use, however short the history.
     let before = horizon.min(now.saturating_sub(Usage::KEPT_FOR + Usage::PERIOD));
     engine.call(move |engine| engine.delete_records(before)).await

@@ -193,7 +193,7 @@ fn constraints(stage: &proto::Stage) -> Box<[Constraint]> {
     Constraint::all(labels(&all))
 }
 
-pub fn stages(stages: &[proto::Stage]) -> Result<Vec<StageSpec>, Error> {
+pub(crate) fn stages(stages: &[proto::Stage]) -> Result<Vec<StageSpec>, Error> {
     let links = link_stages(stages.iter().map(|stage| (&*stage.name, &*stage.after)))?;
     Ok(stages.iter().zip(links).map(|(own, after)| StageSpec { after, ..stage(own) }).collect())
 }
@@ -224,7 +224,7 @@ pub(crate) fn stage(stage: &proto::Stage) -> StageSpec {
     }
 }
 
-pub fn labels(labels: &BTreeMap<String, String>) -> Labels {
+pub(crate) fn labels(labels: &BTreeMap<String, String>) -> Labels {
     labels.iter().map(|(key, value)| (key.as_str().into(), value.as_str().into())).collect()
 }
 

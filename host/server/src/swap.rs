@@ -30,6 +30,15 @@ pub(crate) struct Swapper {
     listing: Arc<Mutex<()>>,
 }
 
+/// A policy that has started, and knows nothing of the cluster yet.
+pub(crate) struct Newcomer {
+    pub(crate) chain: Box<Chain>,
+    pub(crate) choice: Choice,
+    programs: Vec<Program>,
+    /// The files among its parts, by hash.
+    components: Vec<(String, bytes::Bytes)>,
+}
+
 async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, LoadError> + Send + 'static,
 ) -> Result<T, Error> {
@@ -69,8 +78,7 @@ impl Swapper {
         self.engine.call(move |engine| Ok(engine.store().set_start_policy(mark.as_deref())?)).await
     }
 
-    pub(crate) async fn set(&self, request: SetPolicyRequest, by: Name) -> Result<Swap, Error> {
-        let _turn = self.turn.lock().await;
+    pub(crate) async fn prepare(&self, request: SetPolicyRequest) -> Result<Newcomer, Error> {
         SpecError::count("add-ons", request.with.len(), 0, MOST_ADD_ONS)?;
         let (mut programs, mut parts, mut components) = (Vec::new(), Vec::new(), Vec::new());
         for source in [request.main.unwrap_or_default()].into_iter().chain(request.with) {
@@ -95,6 +103,12 @@ impl Swapper {
         }
         let main = parts.remove(0);
         let choice = Choice { settings: request.settings, with: parts, ..main };
+        Ok(Newcomer { chain, choice, programs, components })
+    }
+
+    pub(crate) async fn set(&self, request: SetPolicyRequest, by: Name) -> Result<Swap, Error> {
+        let _turn = self.turn.lock().await;
+        let Newcomer { chain, choice, programs, components } = self.prepare(request).await?;
         let swap = self.teach(chain, choice, Purpose::Set { by, components }).await?;
         let wanted = self.known().await?.0;
         let wanted: Vec<_> = wanted.iter().map(Choice::component_sha256).collect();
@@ -139,14 +153,23 @@ impl Swapper {
     }
 
     async fn bring_back(&self, choice: Choice, purpose: Purpose) -> Result<Option<Swap>, Error> {
-        let mut programs = vec![self.program(&choice).await?];
+        self.teach(self.start_again(&choice).await?, choice, purpose).await
+    }
+
+    pub(crate) async fn copy_of_current(&self) -> Result<(Box<Chain>, Choice), Error> {
+        let choice = self.known().await?.1;
+        Ok((self.start_again(&choice).await?, choice))
+    }
+
+    async fn start_again(&self, choice: &Choice) -> Result<Box<Chain>, Error> {
+        let mut programs = vec![self.program(choice).await?];
         for add_on in &choice.with {
             programs.push(self.program(add_on).await.map_err(|error| match error {
                 Error::Policy(cause) => LoadError::AddOn(add_on.name.clone(), cause.into()).into(),
                 other => other,
             })?);
         }
-        self.teach(start(programs, choice.settings.clone()).await?, choice, purpose).await
+        start(programs, choice.settings.clone()).await
     }
 
     /// The program of a built-in, or of a policy in the lineage.

@@ -14,12 +14,13 @@ use tokio::{
 
 use crate::{
     Config, Error, HostError,
-    access::{Authority, Keyring},
+    access::{Authority, Keyring, Sessions},
     engine::{Engine, Handle},
+    meters::Meters,
     net::Gate,
     off_thread, retention,
     service::Services,
-    store::{Location, Readers, Store},
+    store::{Location, Readers, Sieve, Store},
     swap::Swapper,
 };
 
@@ -35,6 +36,10 @@ pub(crate) struct Setup {
     pub(crate) authority: Option<Authority>,
     /// Where each of the cluster's hosts listens.
     pub(crate) hosts: watch::Sender<Vec<String>>,
+    /// Its URL.
+    pub(crate) dashboard: Option<String>,
+    pub(crate) sessions: Sessions,
+    pub(crate) meters: Meters,
 }
 
 struct Running(Handle);
@@ -74,8 +79,8 @@ impl Term {
 
     pub(crate) async fn begin(setup: &Arc<Setup>, store: Store) -> Result<Self, HostError> {
         let (config, keyring) = (&setup.config, Keyring::default());
-        let load = (config.clone(), keyring.clone());
-        let engine = off_thread(move || Engine::load(store, load.0, load.1)).await?;
+        let load = (config.clone(), keyring.clone(), setup.meters.clone());
+        let engine = off_thread(move || Engine::load(store, load.0, load.1, load.2)).await?;
         let (engine, ended) = engine
             .map_err(|error| setup.location.error(error))?
             .spawn()
@@ -89,16 +94,11 @@ impl Term {
             (Readers::new(setup.location.clone()), JoinSet::new(), swapper.clone());
         chores.spawn(async { _ = keeper.keep_a_policy_running().await });
         chores.spawn(retention::enforce(engine.clone(), readers.clone(), config.keep_history));
-        let routes = Services::new(engine, readers, swapper, setup.clone()).routes();
+        let sieve = Sieve::default();
+        chores.spawn(retention::keep_sieve_current(sieve.clone(), readers.clone()));
+        let routes = Services::new(engine, readers, swapper, sieve, setup.clone()).routes();
         let own_user = account::of(account::own_uid()).await.map_err(Error::Accounts)?.name.clone();
-        let gate = Gate::new(
-            routes,
-            keyring,
-            setup.authority.as_ref().map(Authority::host_secret),
-            own_user,
-            config,
-        )
-        .into();
+        let gate = Gate::new(routes, keyring, own_user, setup).into();
         Ok(Self { gate, ended, engine: running, _chores: chores })
     }
 }

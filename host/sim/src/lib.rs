@@ -14,5 +14,5 @@ mod workload;
 pub use fill::{Filled, fill};
 pub use metrics::{Summary, TABLE_HEADER, Totals, write_attempts};
 pub use page::html_report;
-pub use run::{AttemptRecord, JobRecord, Outcomes, RunError, simulate};
+pub use run::{AttemptRecord, JobRecord, Outcomes, RunError, simulate, simulate_within};
 pub use workload::{Job, Machines, Model, Node, Outage, Skipped, Work, Workload};

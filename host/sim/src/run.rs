@@ -121,6 +121,16 @@ pub fn simulate(
     try_out(workload, policy, seed, Trial::default(), progress)
 }
 
+/// Gives up once it has used this much CPU time.
+pub fn simulate_within(
+    workload: &Workload,
+    policy: Chain,
+    cpu_time: Duration,
+) -> Result<Outcomes, RunError> {
+    let trial = Trial { budget: Some((cpu_time, Duration::ZERO)), ..Trial::default() };
+    try_out(workload, policy, 0, trial, |_| {})
+}
+
 pub(crate) fn try_out(
     workload: &Workload,
     policy: Chain,

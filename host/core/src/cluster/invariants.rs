@@ -24,6 +24,7 @@ impl Cluster {
         self.check_nodes()?;
         self.check_attempts()?;
         self.check_ledger()?;
+        self.check_gauges()?;
         let (mut waiting, mut running) = (0, 0);
         let mut shapes = BTreeSet::new();
         for (&id, job) in &self.jobs {
@@ -44,6 +45,20 @@ impl Cluster {
         require!(shapes.len() == self.shapes.all.len(), "a shape has leaked");
         let listed: usize = self.shapes.all.values().map(|shape| shape.waiting.len()).sum();
         require!(waiting == self.waiting_asks && waiting == listed, "waiting asks are miscounted");
+        Ok(())
+    }
+
+    fn check_gauges(&self) -> Result<(), String> {
+        let mut fleet = crate::FleetTotals::default();
+        self.nodes().iter().for_each(|node| fleet.count(node, 1));
+        require!(fleet == self.fleet.totals, "the nodes' totals are out of step");
+        let stages = self.jobs.values().flat_map(|job| &job.stages);
+        let waiting: u64 = stages.map(|stage| u64::from(stage.wanted)).sum();
+        require!(waiting == self.waiting_tasks, "waiting tasks are miscounted");
+        let held = || self.attempts().filter_map(|attempt| self.holding(attempt));
+        let booked: crate::Amounts =
+            std::array::from_fn(|r| held().map(|(_, each)| crate::queue::amounts(each)[r]).sum());
+        require!(booked == self.booked, "what attempts hold is miscounted");
         Ok(())
     }
 

@@ -93,6 +93,7 @@ impl Cluster {
             },
             seat,
             has_begun,
+            has_started: has_begun,
             unfinished_stages: stages.iter().filter(|stage| !stage.closed).count() as u32,
             stages,
             application,

@@ -87,6 +87,7 @@ impl Cluster {
         let before = std::mem::replace(&mut stage.wanted, ready);
         if before != ready {
             self.ledger.want(charge, i64::from(ready) - i64::from(before));
+            self.waiting_tasks = self.waiting_tasks + u64::from(ready) - u64::from(before);
         }
         if before == 0 && ready > 0 {
             self.shapes[stage.shape].waiting.insert(ask);

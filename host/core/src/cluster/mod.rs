@@ -3,6 +3,7 @@
 mod applications;
 mod calendar;
 mod copies;
+mod gauges;
 mod invariants;
 mod jobs;
 mod journal;
@@ -22,11 +23,13 @@ mod why;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    ops::Bound,
     sync::Arc,
 };
 
 pub use calendar::{PUNCTUALITY, Slot};
 pub use copies::Pace;
+pub use gauges::{FleetTotals, Gauges};
 pub use jobs::JobError;
 pub use locality::Waits;
 pub use place::{Candidate, Opening, Refusal, Started, Target};
@@ -96,6 +99,9 @@ pub struct Cluster {
     stage_count: usize,
     /// How many asks have tasks that wait only for room.
     waiting_asks: usize,
+    waiting_tasks: u64,
+    /// What all attempts hold. The ledger counts promised room too.
+    booked: crate::Amounts,
     /// Nodes came or went, so queues' amounts and which shapes can be held are out of date.
     fleet_changed: bool,
     needs_round: bool,
@@ -194,6 +200,12 @@ impl Cluster {
 
     pub fn nodes(&self) -> &[Node] {
         &self.fleet.nodes
+    }
+
+    /// In order of name, from the first after that one.
+    pub fn nodes_after(&self, name: &str) -> impl Iterator<Item = &Node> {
+        let later = self.fleet.names.range::<str, _>((Bound::Excluded(name), Bound::Unbounded));
+        later.map(|(_, &id)| &self.fleet[id])
     }
 
     pub fn node(&self, id: NodeId) -> Option<&Node> {

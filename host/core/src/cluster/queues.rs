@@ -6,7 +6,7 @@ use rustc_hash::FxHashSet;
 
 use super::{Cluster, Refusal};
 use crate::{
-    Amounts, AskId, Event, JobId, NodeState, QueueError, QueueTree, QueueView,
+    Amounts, AskId, Event, JobId, QueueError, QueueTree, QueueView,
     job::Job,
     queue::{Ledger, Seat, amounts},
 };
@@ -123,12 +123,7 @@ impl Cluster {
 
     /// Works out each queue's amounts for the ready nodes, and tells policies what changed.
     pub(super) fn review_queues(&mut self) {
-        let mut total = Amounts::default();
-        for node in self.nodes().iter().filter(|node| node.state == NodeState::Ready) {
-            let capacity = amounts(&node.spec.capacity);
-            total = std::array::from_fn(|r| total[r].saturating_add(capacity[r]));
-        }
-        let ledger = &mut self.ledger;
+        let (total, ledger) = (self.fleet.totals.capacity, &mut self.ledger);
         ledger.views = ledger.tree.views(total, |queue| ledger.is_gone(queue));
         ledger.review_waiters(|ask| {
             let job = self.jobs.get(&ask.job())?;

@@ -16,7 +16,11 @@ impl Cluster {
             self.needs_round = true;
         }
         self.begin(ask.job());
-        let stage = self.stage_mut(ask)?;
+        let job = self.jobs.get_mut(&ask.job())?;
+        if !std::mem::replace(&mut job.has_started, true) {
+            self.effects.push(Effect::JobStarted { job: ask.job(), submitted: job.view.submitted });
+        }
+        let stage = &mut job.stages[ask.stage() as usize];
         let task = stage.take_task();
         stage.progress.running += 1;
         stage.senior = None;
@@ -50,6 +54,7 @@ impl Cluster {
         let Some(job) = self.jobs.get_mut(&attempt.ask.job()) else { return };
         let charge = job.charge(&job.stages[attempt.ask.stage() as usize]);
         self.ledger.hold(charge, 1);
+        self.booked = std::array::from_fn(|r| self.booked[r] + charge.each[r]);
         let stage = &mut job.stages[attempt.ask.stage() as usize];
         stage.running.insert(attempt.id);
         stage.stopping += u32::from(attempt.stopping.is_some());
@@ -80,6 +85,7 @@ impl Cluster {
         let seat = job.seat;
         let charge = job.charge(&job.stages[attempt.ask.stage() as usize]);
         self.ledger.hold(charge, -1);
+        self.booked = std::array::from_fn(|r| self.booked[r] - charge.each[r]);
         self.preemptions.marked.remove(&(seat.queue, id));
         self.preemptions.leaving.remove(&id);
         let stage = &mut job.stages[attempt.ask.stage() as usize];
@@ -233,9 +239,9 @@ impl Cluster {
         let stage = &job.stages[attempt.ask.stage() as usize];
         let (user, each) = (&job.view.owner.user, &stage.spec.each);
         let account = (user.clone(), job.view.queue.clone());
-        self.history.charge(account, each, (attempt.started, ended), |usage| {
-            self.effects.push(Effect::Used(usage.clone()));
-            self.notes.push(super::journal::Note::Event(Event::Used(usage)));
+        self.history.charge(account, each, (attempt.started, ended), |added, total| {
+            self.effects.push(Effect::Used(added));
+            self.notes.extend(total.map(|total| super::journal::Note::Event(Event::Used(total))));
         });
         if stage.is_over() && !job.is_cancelled() {
             let run = Run {

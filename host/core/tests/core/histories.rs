@@ -227,7 +227,10 @@ impl Disk {
                 job.spec.stages[ask.stage() as usize] = *spec;
                 self.stage(ask).wish = wish;
             }
-            Effect::Used(_) | Effect::Ran(_) | Effect::Granted { .. } => {}
+            Effect::JobStarted { .. }
+            | Effect::Used(_)
+            | Effect::Ran(_)
+            | Effect::Granted { .. } => {}
         }
     }
 

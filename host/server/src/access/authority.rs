@@ -12,7 +12,10 @@ use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
     KeyUsagePurpose,
 };
-use rustls::{ServerConfig, pki_types::PrivatePkcs8KeyDer};
+use rustls::{
+    ServerConfig,
+    pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer},
+};
 use sha2::{Digest, Sha256};
 use tokio_rustls::TlsAcceptor;
 
@@ -39,6 +42,15 @@ fn params() -> CertificateParams {
     params
 }
 
+pub(crate) fn server_config(
+    chain: Vec<CertificateDer<'static>>,
+    key: PrivateKeyDer<'static>,
+) -> Result<ServerConfig, rustls::Error> {
+    let builder = ServerConfig::builder_with_provider(provider())
+        .with_protocol_versions(&[&rustls::version::TLS13])?;
+    builder.with_no_client_auth().with_single_cert(chain, key)
+}
+
 impl Authority {
     /// Makes one if the store has none.
     pub(crate) fn of(db: &Db) -> Result<Self, SqlError> {
@@ -55,7 +67,7 @@ impl Authority {
     }
 
     /// Issues this host a certificate, whose key never leaves memory.
-    pub(crate) fn tls(&self, address: &str) -> Result<Tls, SqlError> {
+    pub(crate) fn issue(&self, address: &str) -> Result<ServerConfig, SqlError> {
         let issue = || -> Result<_, Box<dyn std::error::Error>> {
             let name =
                 address.rsplit_once(':').map_or(address, |(name, _)| name.trim_matches(['[', ']']));
@@ -67,11 +79,13 @@ impl Authority {
                 (KeyPair::generate()?, Issuer::new(params(), KeyPair::try_from(&self.key[..])?));
             let chain = vec![own.signed_by(&key, &issuer)?.into()];
             let key = PrivatePkcs8KeyDer::from(key.serialize_der()).into();
-            let builder = ServerConfig::builder_with_provider(provider())
-                .with_protocol_versions(&[&rustls::version::TLS13])?;
-            Ok(builder.with_no_client_auth().with_single_cert(chain, key)?)
+            Ok(server_config(chain, key)?)
         };
-        let config = issue().map_err(SqlError::content)?;
+        issue().map_err(SqlError::content)
+    }
+
+    pub(crate) fn tls(&self, address: &str) -> Result<Tls, SqlError> {
+        let config = self.issue(address)?;
         let [leading, standing_by, without_store] =
             [LEADING, STANDING_BY, WITHOUT_STORE].map(|protocol| {
                 let mut config = config.clone();

@@ -17,6 +17,8 @@ pub(crate) enum Kind {
     /// It lets agents join, each as a [`Kind::Node`].
     Join,
     RelayJoin,
+    /// For Prometheus.
+    Metrics,
     Node,
     Relay,
     /// For one attempt of an application's master. It has the name of the job's owner.

@@ -4,15 +4,17 @@ mod authority;
 mod keyring;
 mod quota;
 mod rules;
+mod sessions;
 
 use std::sync::Arc;
 
-pub(crate) use authority::{Authority, Tls};
+pub(crate) use authority::{Authority, Tls, server_config};
 use heddle_core::Owner;
 pub(crate) use keyring::{Grant, Keyring, Kind};
 pub use quota::RequestLimits;
 pub(crate) use quota::{OpenCall, Quotas, Usage};
 pub(crate) use rules::{Right, check};
+pub(crate) use sessions::{Pass, Proof, Sessions};
 
 use crate::Error;
 

@@ -6,6 +6,8 @@ use crate::Error;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Right {
     AnyUser,
+    /// Any user, or a token for metrics.
+    Metrics,
     Admin,
     Agent,
     Member,
@@ -25,8 +27,10 @@ impl Right {
                 | ("Jobs", "ListNodes" | "History" | "PutFile" | "Contact")
                 | ("Policies", "List" | "Show")
                 | ("Queues", "List" | "Export")
-                | ("Access", "WhoAmI"),
+                | ("Reports", "Overview" | "Events" | "Usage")
+                | ("Access", "WhoAmI" | "CreateLink" | "OpenSession" | "CloseSession"),
             ) => Self::AnyUser,
+            Some(("Reports", "Metrics")) => Self::Metrics,
             None if path.starts_with("/grpc.reflection.") || path.starts_with("/grpc.health.") => {
                 Self::AnyUser
             }
@@ -41,7 +45,7 @@ impl Right {
 
 pub(crate) fn check(caller: &Caller, right: Right) -> Result<(), Error> {
     let cause = match (caller, right) {
-        (Caller::Person(_), Right::AnyUser) => return Ok(()),
+        (Caller::Person(_), Right::AnyUser | Right::Metrics) => return Ok(()),
         (Caller::Person(person), Right::Admin) if person.is_admin => return Ok(()),
         (Caller::Person(person), Right::Agent) if person.is_operator => return Ok(()),
         (Caller::Person(person), Right::Admin) => {
@@ -57,6 +61,7 @@ pub(crate) fn check(caller: &Caller, right: Right) -> Result<(), Error> {
         (Caller::Machine(grant), _) => match (grant.kind, right) {
             (Kind::Node, Right::Agent)
             | (Kind::Master, Right::Master)
+            | (Kind::Metrics, Right::Metrics)
             | (Kind::Node | Kind::Relay, Right::Member)
             | (Kind::Join | Kind::RelayJoin, Right::Joiner) => return Ok(()),
             (kind, _) => format!(

@@ -17,11 +17,9 @@ const ACTION_BYTES: usize = 2_000;
 impl Engine {
     /// It is stored along with the change, or not at all.
     pub(crate) fn record(&self, user: &str, action: &str) -> store::Result<()> {
-        self.store.save_action(
-            self.now(),
-            user,
-            &action[..action.floor_char_boundary(ACTION_BYTES)],
-        )
+        let action = &action[..action.floor_char_boundary(ACTION_BYTES)];
+        tracing::debug!(user, action, "audit");
+        self.store.save_action(self.now(), user, action)
     }
 
     pub(crate) fn tokens(&self) -> Vec<Token> {

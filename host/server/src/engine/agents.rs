@@ -154,7 +154,7 @@ impl Engine {
         self.agents.sessions += 1;
         let session = Session { node, number: self.agents.sessions };
         self.agents.links.insert(node, Link { session, sender, stale });
-        tracing::debug!("node {} joined", name.escape_debug());
+        tracing::debug!(node = name, "the node has joined");
         Ok(session)
     }
 
@@ -239,7 +239,7 @@ impl Engine {
             self.agents.links.remove(&session.node);
             self.cluster.node_unreachable(session.node);
             let name = self.cluster.node(session.node).map_or("", |node| &node.spec().name);
-            tracing::warn!("node {} is unreachable", name.escape_debug());
+            tracing::warn!(node = name, "the node is unreachable");
         }
     }
 

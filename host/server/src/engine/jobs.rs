@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 
-use heddle_core::{Cancellation, JobError, JobId, Name, Outcome, PromiseState, Wait, units};
+use heddle_core::{
+    AskId, Cancellation, JobError, JobId, Name, Outcome, PromiseState, Task, Wait, units,
+};
 use heddle_proto::{Explanation, JobDetail, JobState, SubmitResponse};
 use heddle_sandbox::Rejection;
 use jiff::Timestamp;
@@ -52,6 +54,8 @@ impl Engine {
             self.seek_promise(id).inspect_err(|_| self.cluster.withdraw(id))?;
         }
         self.store.save_job(id, &submission, self.cluster.now())?;
+        self.job_event(id, "job-submitted", None)?;
+        self.meters.jobs_submitted.inc();
         files.into_iter().try_for_each(|file| self.store.attach_file(id, file))?;
         let warning = match doom {
             Some(cause) => {
@@ -76,6 +80,14 @@ impl Engine {
             Some(format!(". The earliest deadline that would be accepted is {time}, in {after}"))
         });
         Err(Error::NoPromise(reason + &offer.unwrap_or_default()))
+    }
+
+    pub(crate) fn running_tasks(&self, job: JobId, most: usize) -> Vec<(AskId, Task)> {
+        self.cluster
+            .attempts_of(job)
+            .take(most)
+            .map(|attempt| (attempt.ask, attempt.task))
+            .collect()
     }
 
     /// Adds what is not stored. Call between batches.

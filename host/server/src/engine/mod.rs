@@ -7,6 +7,7 @@
 
 mod access;
 mod agents;
+mod chronicle;
 mod gang;
 mod handle;
 mod jobs;
@@ -15,6 +16,7 @@ mod masters;
 mod nodes;
 mod policy;
 mod queues;
+mod sampler;
 mod turns;
 mod watchers;
 
@@ -30,17 +32,19 @@ pub(crate) use handle::Handle;
 use heddle_core::{AttemptId, Cluster, Effect, JobId, Name, Owner};
 pub(crate) use policy::{Feed, Learner, Purpose};
 use rustc_hash::FxHashMap;
+pub(crate) use sampler::width_for;
 use tokio::sync::oneshot;
 pub(crate) use turns::Lane;
 
 use self::{
-    agents::Agents, handle::Input, launch::Launcher, masters::Masters, policy::Policy,
-    turns::Turns, watchers::Watchers,
+    agents::Agents, chronicle::Chronicle, handle::Input, launch::Launcher, masters::Masters,
+    policy::Policy, turns::Turns, watchers::Watchers,
 };
 use crate::{
     Config, Error,
     access::Keyring,
     clock::Clock,
+    meters::Meters,
     store::{self, SqlError, Store},
 };
 
@@ -61,6 +65,8 @@ pub(crate) struct Engine {
     launcher: Launcher,
     masters: Masters,
     watchers: Watchers,
+    chronicle: Chronicle,
+    meters: Meters,
     replies: Vec<Reply>,
     /// Each user as they last submitted, for their jobs to share.
     owners: FxHashMap<Name, Arc<Owner>>,
@@ -78,7 +84,12 @@ fn empty_cluster(config: &Config, clock: &Clock) -> Box<Cluster> {
 }
 
 impl Engine {
-    pub(crate) fn load(mut store: Store, config: Config, keyring: Keyring) -> store::Result<Self> {
+    pub(crate) fn load(
+        mut store: Store,
+        config: Config,
+        keyring: Keyring,
+        meters: Meters,
+    ) -> store::Result<Self> {
         let (clock, lineage) =
             (Clock::after(store.clock()?), store::policies::lineage(store.db())?);
         let mut cluster = empty_cluster(&config, &clock);
@@ -90,6 +101,8 @@ impl Engine {
         store.commit(clock.now())?;
         cluster.skip_ids(JobId(0), AttemptId(epoch << EPOCH_SHIFT));
         Ok(Self {
+            chronicle: Chronicle::new(&cluster),
+            meters,
             config,
             clock,
             cluster,
@@ -130,6 +143,7 @@ impl Engine {
                 self.cluster.next_timer(),
                 self.masters.next_timer(),
                 self.policy_timer(),
+                self.chronicle.sampler.next_timer(),
             ]
             .into_iter()
             .flatten()
@@ -193,6 +207,7 @@ impl Engine {
             }
             self.tell_master(effect, &mut note)?;
             self.store.save(effect, &self.cluster, note)?;
+            self.chronicle_effect(effect)?;
             self.watchers.note(effect);
         }
         // Last, because a gang's launches need all of its members to be in the store.
@@ -202,18 +217,29 @@ impl Engine {
         })
     }
 
+    fn commit(&mut self) -> store::Result<()> {
+        self.save_effects()?;
+        let changed_nodes = self.cluster.take_changed_nodes();
+        self.answer_masters(&changed_nodes)?;
+        self.chronicle_batch(&changed_nodes)?;
+        let began = self.store.db().is_in_transaction().then(std::time::Instant::now);
+        self.store.commit(self.cluster.now())?;
+        began.inspect(|began| self.meters.commits.observe(began.elapsed().as_secs_f64()));
+        Ok(())
+    }
+
     fn finish_batch(&mut self) -> store::Result<()> {
         if self.failure.is_none() {
-            let committed = self
-                .save_effects()
-                .and_then(|()| self.answer_masters())
-                .and_then(|()| self.store.commit(self.cluster.now()));
+            let committed = self.commit();
             self.written(committed);
         }
         let failure = self.failure.take();
         if failure.is_none() {
             self.agents.flush();
             self.watchers.flush(self.store.db());
+            self.chronicle.announce(self.store.last_event());
+        } else {
+            self.meters.failed_commits.inc();
         }
         self.replies.drain(..).for_each(|reply| reply(failure.as_ref()));
         failure.map_or(Ok(()), Err)
@@ -238,6 +264,7 @@ impl Engine {
         cluster.skip_ids(JobId(0), self.cluster.last_attempt());
         self.keyring.reset(self.store.grants()?);
         self.policy.reset(store::policies::lineage(self.store.db())?);
+        self.chronicle = Chronicle::new(&cluster);
         self.cluster = cluster;
         self.agents.reset(records);
         self.launcher = Launcher::default();

@@ -1,10 +1,38 @@
 //! What agents and operators say about nodes, and the list of them.
 
-use heddle_core::{NodeId, NodeState, SpecError, Users, limits};
+use std::collections::BTreeMap;
+
+use heddle_core::{FleetTotals, Name, Node, NodeId, NodeState, SpecError, Users, limits};
 use heddle_proto as proto;
 
 use super::Engine;
 use crate::{Error, spec, store::NodeRecord};
+
+fn state_of(node: &Node) -> &'static str {
+    match node.state() {
+        NodeState::Draining if node.attempts().len() == 0 => "drained",
+        state => state.into(),
+    }
+}
+
+fn passes(node: &Node, filter: &proto::NodeFilter) -> bool {
+    let (spec, word) = (node.spec(), filter.search.as_bytes());
+    let is_in_state = filter.state.as_deref().is_none_or(|wanted| match wanted {
+        "troubled" => {
+            node.state() != NodeState::Ready || spec.gpus.iter().any(|gpu| gpu.fault.is_some())
+        }
+        _ => wanted == state_of(node) || wanted == <&str>::from(node.state()),
+    });
+    let labels = spec.labels.iter().map(|(_, value)| value);
+    let mut texts = [&spec.name, &spec.rack]
+        .into_iter()
+        .chain(labels)
+        .chain(spec.gpus.first().map(|gpu| &gpu.model));
+    let has_word = |text: &Name| {
+        text.as_bytes().windows(word.len()).any(|part| part.eq_ignore_ascii_case(word))
+    };
+    is_in_state && (word.is_empty() || texts.any(has_word))
+}
 
 impl Engine {
     /// The node is unreachable afterwards.
@@ -64,16 +92,39 @@ impl Engine {
         Ok(self.record(user, &format!("{verb} {}{colon}{reason}", names.join(", ")))?)
     }
 
-    pub(crate) fn nodes(&self) -> Vec<proto::Node> {
-        let describe = |node: &heddle_core::Node| {
+    pub(super) fn node_counts(&self) -> BTreeMap<String, u32> {
+        let FleetTotals { ready, draining, unreachable, lost, .. } = self.cluster.gauges().fleet;
+        [("ready", ready), ("draining", draining), ("unreachable", unreachable), ("lost", lost)]
+            .map(|(state, count)| (state.into(), count))
+            .into()
+    }
+
+    fn holders(&self, node: &Node, has_all: bool) -> Vec<proto::Holder> {
+        let attempts = node.attempts().filter_map(|id| self.cluster.attempt(id));
+        let holders =
+            attempts.filter(|attempt| has_all || !attempt.gpus.is_empty()).filter_map(|attempt| {
+                let (job, each) = self.cluster.holding(attempt)?;
+                Some(proto::Holder {
+                    job: job.id.0,
+                    user: job.owner.user.to_string(),
+                    task: attempt.task.index,
+                    gpus: attempt.gpus.iter().map(|&gpu| gpu.into()).collect(),
+                    resources: Some(spec::resources_to_proto(each)),
+                    started: attempt.started,
+                })
+            });
+        holders.collect()
+    }
+
+    /// The filter's names must be in order.
+    pub(crate) fn nodes(&self, filter: &proto::NodeFilter, most: usize) -> proto::NodeList {
+        let describe = |node: &Node| {
             let NodeRecord { spec, drain_note, .. } = self.agents.records.get(&node.id())?;
-            let (spec, is_empty) = (spec.clone(), node.attempts().len() == 0);
+            let spec = spec.clone();
             Some(proto::Node {
                 name: spec.name,
-                state: match node.state() {
-                    NodeState::Draining if is_empty => "drained".into(),
-                    state => <&str>::from(state).into(),
-                },
+                state: state_of(node).into(),
+                holders: self.holders(node, !filter.names.is_empty()),
                 drain_note: drain_note.clone(),
                 rack: spec.rack,
                 labels: spec.labels,
@@ -92,6 +143,11 @@ impl Engine {
                 version: spec.version,
             })
         };
-        self.cluster.nodes().iter().filter_map(describe).collect()
+        let later = filter.names.iter().filter(|name| **name > filter.after);
+        let named = later.filter_map(|name| self.cluster.node_named(name));
+        let all = filter.names.is_empty().then(|| self.cluster.nodes_after(&filter.after));
+        let mut found = named.chain(all.into_iter().flatten()).filter(|node| passes(node, filter));
+        let nodes = found.by_ref().take(most).filter_map(describe).collect();
+        proto::NodeList { nodes, more: found.next().is_some(), counts: self.node_counts() }
     }
 }

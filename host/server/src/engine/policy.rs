@@ -165,7 +165,9 @@ impl Engine {
     }
 
     pub(super) fn run_policy(&mut self) {
+        let began = self.cluster.needs_round().then(std::time::Instant::now);
         self.with_policy(Chain::run);
+        began.inspect(|began| self.meters.rounds.observe(began.elapsed().as_secs_f64()));
         let now = self.cluster.now();
         if self
             .policy
@@ -211,7 +213,11 @@ impl Engine {
     /// Call once the lineage has moved on.
     fn record_fault(&mut self, faulty: &str, fault: &Fault) {
         let next = self.policy.lineage.current().title();
+        let kind = <&str>::from(fault.kind);
+        self.meters.faults.count(kind);
         tracing::error!(
+            policy = faulty,
+            kind,
             "policy {} failed, so {} takes over: {}{}",
             faulty.escape_debug(),
             next.escape_debug(),
@@ -223,6 +229,8 @@ impl Engine {
                 .collect::<String>(),
         );
         let saved = self.store.save_fault(self.cluster.now(), faulty, fault, &next);
+        let detail = format!("{next} took over ({kind})");
+        let saved = saved.and_then(|()| self.mark("policy-failed", Some(faulty), None, &detail));
         self.written(saved.and_then(|()| self.store.save_lineage(&self.policy.lineage)));
     }
 
@@ -298,21 +306,25 @@ impl Engine {
         let title = lineage.current().title();
         if let Purpose::Set { by, .. } | Purpose::RollBack { by } = &purpose {
             self.store.save_lineage(lineage)?;
-            let verb = if matches!(purpose, Purpose::Set { .. }) {
-                "set the policy"
-            } else {
-                "rolled the policy back"
+            let (verb, kind) = match purpose {
+                Purpose::Set { .. } => ("set the policy", "policy-set"),
+                _ => ("rolled the policy back", "policy-rolled-back"),
             };
             let Swap { sha256, replaced, .. } = &swap;
+            let given = lineage.current().settings;
             self.record(by, &format!("{verb} to {title} ({sha256:.12}), in place of {replaced}"))?;
+            let given =
+                String::from_iter(given.iter().map(|(key, value)| format!(", {key}={value}")));
+            self.mark(kind, Some(&title), Some(by), &format!("in place of {replaced}{given}"))?;
+            self.meters.swaps.inc();
         }
-        tracing::info!("policy {} is running", title.escape_debug());
+        tracing::info!(policy = title, "the policy is running");
         let replaced = self.policy.active.replace((chain, self.cluster.now()));
         Ok(Feed::Installed(swap, replaced.map(|(chain, _)| chain)))
     }
 
-    /// Call between batches.
-    pub(crate) fn policy_status(&mut self) -> Result<PolicyStatus, Error> {
+    /// All but what is stored. Call between batches.
+    pub(crate) fn policy_status(&mut self) -> PolicyStatus {
         let is_idle = self.cluster.attempt_count() == 0 && self.has_policy();
         let mut held: Vec<_> = if is_idle { self.cluster.startable_asks() } else { Vec::new() };
         held.dedup_by_key(|ask| ask.job());
@@ -326,18 +338,17 @@ impl Engine {
             state: "starting".into(),
             previous: self.policy.lineage.previous().map(|choice| choice.title()),
             with: add_ons(&choice),
-            faults: self.store.faults()?,
             held_on_idle_cluster,
             ..PolicyStatus::default()
         };
         let Some((chain, since)) = &self.policy.active else {
             let sha256 = choice.component_sha256();
-            return Ok(PolicyStatus {
+            return PolicyStatus {
                 name: choice.name,
                 sha256,
                 settings: choice.settings,
                 ..starting
-            });
+            };
         };
         let stats = chain.main.stats();
         let by_name = |counts: BTreeMap<Refusal, u64>| {
@@ -354,7 +365,7 @@ impl Engine {
                 },
             )
         };
-        Ok(PolicyStatus {
+        PolicyStatus {
             name: choice.name,
             sha256: chain.main.program().sha256().into(),
             state: "running".into(),
@@ -367,6 +378,6 @@ impl Engine {
             memory_bytes: stats.memory_bytes,
             dropped_lines: stats.dropped_lines,
             ..starting
-        })
+        }
     }
 }

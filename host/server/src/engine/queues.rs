@@ -41,7 +41,9 @@ impl Engine {
         let parts = kinds
             .filter(|(_, names)| !names.is_empty())
             .map(|(kind, names)| format!("; {kind} {}", names.join(", ")));
-        self.record(user, &format!("applied a queue tree{}", String::from_iter(parts)))?;
+        let action = format!("applied a queue tree{}", String::from_iter(parts));
+        self.record(user, &action)?;
+        self.mark("queues-applied", None, Some(user), &super::agents::clip(action))?;
         Ok(changes)
     }
 

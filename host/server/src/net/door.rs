@@ -23,7 +23,7 @@ use tokio::{
 };
 use tonic::body::Body;
 
-use super::{Request, Response, Role, check_version, untouched};
+use super::{Request, Response, Role, WebPort, check_version, untouched};
 use crate::access::Tls;
 
 const CONNECTIONS_PER_USER: usize = 4_096;
@@ -169,25 +169,43 @@ impl Door {
         }
     }
 
-    pub(crate) async fn serve_network(&self, listener: TcpListener, tls: Tls) -> Infallible {
-        let tls = Arc::new(tls);
+    async fn serve_tcp<F>(
+        &self,
+        listener: TcpListener,
+        serve: impl FnOnce(TcpStream, Role, Arc<Peer>) -> F + Clone + Send + 'static,
+    ) -> Infallible
+    where
+        F: Future<Output = io::Result<()>> + Send,
+    {
         loop {
-            let (tls, silence) = (tls.clone(), self.silence);
+            let serve = serve.clone();
             match listener.accept().await {
                 Ok((stream, from)) => {
                     self.admit(Origin::Stranger(from.ip()), move |role, peer| async move {
-                        let _ = shake_hands(stream, &tls, role, peer, silence).await;
+                        let _ = serve(stream, role, peer).await;
                     })
                 }
                 Err(_) => sleep(ACCEPT_PAUSE).await,
             }
         }
     }
+
+    pub(crate) async fn serve_network(&self, listener: TcpListener, tls: Tls) -> Infallible {
+        let (tls, silence) = (Arc::new(tls), self.silence);
+        self.serve_tcp(listener, move |stream, role, peer| {
+            shake_hands(stream, tls, role, peer, silence)
+        })
+        .await
+    }
+
+    pub(crate) async fn serve_web(&self, WebPort { listener, site, .. }: WebPort) -> Infallible {
+        self.serve_tcp(listener, move |stream, role, peer| site.serve(stream, role, peer)).await
+    }
 }
 
 async fn shake_hands(
     stream: TcpStream,
-    tls: &Tls,
+    tls: Arc<Tls>,
     role: Role,
     peer: Arc<Peer>,
     silence: Duration,
@@ -233,7 +251,11 @@ async fn converse(
     let _ = builder.serve_connection(TokioIo::new(stream), service).await;
 }
 
-async fn answer(role: Role, peer: &Peer, request: Request) -> Result<Response, tonic::Status> {
+pub(super) async fn answer(
+    role: Role,
+    peer: &Peer,
+    request: Request,
+) -> Result<Response, tonic::Status> {
     check_version(&request)?;
     match (role, peer.origin()) {
         (Role::Leading(gate), _) => Ok(gate.admit(peer, request).await?),

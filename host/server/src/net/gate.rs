@@ -12,6 +12,7 @@ use prost::Message;
 use tokio_util::sync::CancellationToken;
 use tonic::{body::Body, metadata::MetadataMap, service::Routes};
 use tower::ServiceExt;
+use tracing::{Instrument, field};
 
 use super::{
     Request, Response,
@@ -20,9 +21,13 @@ use super::{
     relay,
 };
 use crate::{
-    Config, Error,
-    access::{self, Caller, Keyring, Kind, NAME_BYTES, Person, Quotas, Right},
+    Error,
+    access::{
+        self, Caller, Keyring, Kind, NAME_BYTES, Pass, Person, Proof, Quotas, Right, Sessions,
+    },
     clock,
+    meters::Tally,
+    term::Setup,
 };
 
 pub(crate) struct Gate {
@@ -34,46 +39,76 @@ pub(crate) struct Gate {
     admins: Vec<String>,
     admin_groups: Vec<String>,
     quotas: Quotas,
+    sessions: Sessions,
+    requests: Tally,
+}
+
+/// Marks a call that the dashboard makes for a browser.
+#[derive(Clone)]
+pub(super) struct FromBrowser;
+
+#[derive(Clone)]
+pub(crate) struct InSession(pub(crate) Hash);
+
+fn bearer(headers: &MetadataMap) -> Result<Proof, Error> {
+    let token =
+        headers.get("authorization").and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
+    let sha256 =
+        token.ok_or(Error::NoToken)?.parse::<Secret>().map_err(|_| Error::UnknownToken)?.sha256();
+    let vouch = headers.get_bin(VOUCH_HEADER).map(|value| {
+        let vouch = value.to_bytes().ok().and_then(|bytes| Vouch::decode(bytes).ok());
+        vouch.ok_or_else(|| Error::Invalid("the relay's word for its user is garbled".into()))
+    });
+    Ok(Proof::Token { sha256, vouch: vouch.transpose()? })
 }
 
 impl Gate {
-    pub(crate) fn new(
-        routes: Routes,
-        keyring: Keyring,
-        host_secret: Option<Secret>,
-        own_user: String,
-        config: &Config,
-    ) -> Self {
+    pub(crate) fn new(routes: Routes, keyring: Keyring, own_user: String, setup: &Setup) -> Self {
+        let config = &setup.config;
         Self {
             routes: routes.prepare(),
             keyring,
-            host_sha256: host_secret.as_ref().map(Secret::sha256),
+            host_sha256: setup.authority.as_ref().map(|authority| authority.host_secret().sha256()),
             own_user,
             admins: config.admins.clone(),
             admin_groups: config.admin_groups.clone(),
             quotas: Quotas::new(config.requests),
+            sessions: setup.sessions.clone(),
+            requests: setup.meters.requests.clone(),
         }
     }
 
-    pub(super) async fn admit(&self, peer: &Peer, mut request: Request) -> Result<Response, Error> {
+    pub(super) async fn admit(&self, peer: &Peer, request: Request) -> Result<Response, Error> {
+        let span = tracing::debug_span!("call", method = request.uri().path(), user = field::Empty);
+        let answer = self.check_and_serve(peer, request).instrument(span.clone()).await;
+        let result = match &answer {
+            Ok(_) => "admitted",
+            Err(Error::OverLimit(_)) => "over-limit",
+            Err(_) => "denied",
+        };
+        self.requests.count(result);
+        tracing::debug!(parent: &span, cause = answer.as_ref().err().map(ToString::to_string), "{result}");
+        answer
+    }
+
+    async fn check_and_serve(&self, peer: &Peer, mut request: Request) -> Result<Response, Error> {
         // A load balancer has no token, and learns only that this host leads.
         if request.uri().path() == "/grpc.health.v1.Health/Check" {
             let Ok(response) = self.routes.clone().oneshot(request).await;
             return Ok(response);
         }
         let right = Right::needed_for(request.uri().path());
-        let (caller, revoked) = match peer.origin() {
-            _ if right == Right::Master => self.master(peer, request.headers())?,
-            Origin::Local { uid } => (self.person(relay::vouch_for(uid).await?, false)?, None),
-            _ => {
-                self.bearer(peer, &MetadataMap::from_headers(std::mem::take(request.headers_mut())))
-                    .await?
-            }
+        let (caller, revoked) = match right {
+            Right::Master => self.master(peer, request.headers())?,
+            _ => self.identify(peer, self.proof(peer, &mut request)?).await?,
         };
+        if let Caller::Person(person) = &caller {
+            tracing::Span::current().record("user", person.name());
+        }
         access::check(&caller, right)?;
         let is_stream = matches!(
-            request.uri().path().strip_prefix("/heddle.v1.Jobs/"),
-            Some("Logs" | "List" | "History")
+            request.uri().path().strip_prefix("/heddle.v1."),
+            Some("Jobs/Logs" | "Jobs/List" | "Jobs/History" | "Reports/Events")
         );
         let call = match (&caller, right) {
             (_, Right::Agent | Right::Member) => None,
@@ -134,24 +169,39 @@ impl Gate {
         }))
     }
 
-    async fn bearer(
+    /// It also notes on the request what a session may be opened with, or which one it is in.
+    fn proof(&self, peer: &Peer, request: &mut Request) -> Result<Proof, Error> {
+        let mut proof = match peer.origin() {
+            Origin::Local { uid } => Proof::Local { uid },
+            _ => bearer(&MetadataMap::from_headers(std::mem::take(request.headers_mut())))?,
+        };
+        if let (Some(FromBrowser), &Proof::Token { sha256, .. }) =
+            (request.extensions().get(), &proof)
+        {
+            if let Some(original) = self.sessions.redeem(Pass::Session, &sha256) {
+                request.extensions_mut().insert(InSession(sha256));
+                return Ok(original);
+            }
+            if request.uri().path() == "/heddle.v1.Access/OpenSession" {
+                proof = self.sessions.redeem(Pass::Code, &sha256).unwrap_or(proof);
+            }
+        }
+        request.extensions_mut().insert(proof.clone());
+        Ok(proof)
+    }
+
+    async fn identify(
         &self,
         peer: &Peer,
-        headers: &MetadataMap,
+        proof: Proof,
     ) -> Result<(Caller, Option<CancellationToken>), Error> {
-        let token = headers
-            .get("authorization")
-            .and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
-        let sha256 = token
-            .ok_or(Error::NoToken)?
-            .parse::<Secret>()
-            .map_err(|_| Error::UnknownToken)?
-            .sha256();
-        let vouch = headers.get_bin(VOUCH_HEADER).map(|value| {
-            let vouch = value.to_bytes().ok().and_then(|bytes| Vouch::decode(bytes).ok());
-            vouch.ok_or_else(|| Error::Invalid("the relay's word for its user is garbled".into()))
-        });
-        let vouch = vouch.transpose()?;
+        let (sha256, vouch) = match proof {
+            Proof::Token { sha256, vouch } => (sha256, vouch),
+            Proof::Local { uid } => {
+                peer.recognise(|| uid.to_string().into());
+                return Ok((self.person(relay::vouch_for(uid).await?, false)?, None));
+            }
+        };
         if let Some(vouch) = vouch.clone().filter(|_| self.host_sha256 == Some(sha256)) {
             peer.recognise(Name::default);
             return Ok((self.person(vouch, false)?, None));

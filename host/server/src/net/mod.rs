@@ -4,17 +4,20 @@ mod bodies;
 mod door;
 mod gate;
 mod relay;
+mod web;
 
 use std::sync::Arc;
 
 pub(crate) use door::{Door, listen_locally};
-pub(crate) use gate::Gate;
+pub(crate) use gate::{Gate, InSession};
 use heddle_proto::{
     PROTOCOL,
     route::{UNTOUCHED_HEADER, VERSION_HEADER},
 };
 pub(crate) use relay::{Relay, Upstream};
 use tonic::{Status, body::Body, metadata::MetadataValue};
+pub(crate) use web::WebPort;
+pub use web::{Api, Dashboard, WEB_PORT, WebConfig};
 
 use crate::Error;
 

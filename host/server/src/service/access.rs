@@ -1,7 +1,7 @@
 use heddle_core::{SpecError, units};
 use heddle_proto::{
     AuditLog, AuditRequest, CreateTokenRequest, Empty, HostList, Identity, JoinRequest, NewToken,
-    TokenIds, TokenList, VERSION, Whereabouts,
+    Session, SignInLink, TokenIds, TokenList, VERSION, Whereabouts,
     access_server::Access,
     is_plain_name,
     members_server::Members,
@@ -12,8 +12,10 @@ use tonic::{Request, Response, codegen::BoxStream};
 use super::{Answer, Services, machine};
 use crate::{
     Error,
-    access::{Grant, Kind, NAME_BYTES},
-    clock, store,
+    access::{Grant, Kind, NAME_BYTES, Pass, Proof},
+    clock,
+    net::InSession,
+    store,
 };
 
 const MOST_ENTRIES: u32 = 100_000;
@@ -34,6 +36,7 @@ fn new_grant(request: CreateTokenRequest, secret: &Secret) -> Result<Grant, Erro
         Ok(kind @ (Kind::Join | Kind::RelayJoin)) if name.is_empty() || is_plain_name(&name) => {
             kind
         }
+        Ok(kind @ Kind::Metrics) if name.is_empty() => kind,
         Ok(Kind::User | Kind::Admin) => {
             return Err(Error::Invalid(format!("{name:?} cannot name a user")));
         }
@@ -41,11 +44,24 @@ fn new_grant(request: CreateTokenRequest, secret: &Secret) -> Result<Grant, Erro
             return Err(Error::Invalid(format!("{name:?} cannot name a node")));
         }
         _ => {
-            return Err(Error::Invalid("a token's kind is user, admin, join or relay-join".into()));
+            return Err(Error::Invalid(
+                "a token's kind is user, admin, join, relay-join or metrics".into(),
+            ));
         }
     };
     let created = clock::wall();
     Ok(Grant { sha256: secret.sha256(), kind, name, created, expires: Some(created + lifetime_ms) })
+}
+
+impl Services {
+    /// Gives the user, the secret, and when that expires.
+    fn issue(&self, pass: Pass, request: Request<Empty>) -> Result<(String, Secret, u64), Error> {
+        let proof = request.extensions().get::<Proof>().cloned();
+        let proof = proof.ok_or_else(|| Error::Denied("one session cannot open another".into()))?;
+        let user = self.open(request)?.0.by.owner.user.clone();
+        let (secret, expires) = self.setup.sessions.issue(pass, proof, user.clone());
+        Ok((user.to_string(), secret, expires))
+    }
 }
 
 #[tonic::async_trait]
@@ -60,17 +76,40 @@ impl Access for Services {
     async fn create_token(&self, request: Request<CreateTokenRequest>) -> Answer<NewToken> {
         let ((call, request), secret) = (self.open(request)?, Secret::random());
         let hosts = self.setup.hosts.borrow().clone();
-        let Some(authority) = self.setup.authority.as_ref().filter(|_| !hosts.is_empty()) else {
-            return Err(Error::Invalid(
-                "tokens are for the network; start the host with --listen".into(),
-            )
-            .into());
+        let (grant, authority) = (new_grant(request, &secret)?, self.setup.authority.as_ref());
+        let token = match authority.filter(|_| !hosts.is_empty()) {
+            _ if grant.kind == Kind::Metrics => secret.to_string(),
+            Some(authority) => {
+                let cluster =
+                    Whereabouts { hosts, authority: authority.certificate.clone().into() };
+                Ticket { secret, cluster }.to_string()
+            }
+            None => {
+                let cause = "tokens are for the network; start the host with --listen";
+                return Err(Error::Invalid(cause.into()).into());
+            }
         };
-        let grant = new_grant(request, &secret)?;
         let (about, action) = (Some((&grant).into()), format!("created {}", grant.title()));
         call.engine.call(move |engine| engine.grant(grant, call.by.name(), &action)).await?;
-        let cluster = Whereabouts { hosts, authority: authority.certificate.clone().into() };
-        Ok(NewToken { about, token: Ticket { secret, cluster }.to_string() }.into())
+        Ok(NewToken { about, token }.into())
+    }
+
+    async fn create_link(&self, request: Request<Empty>) -> Answer<SignInLink> {
+        let no_dashboard =
+            || Error::Invalid("the host has no dashboard: it was started with --web off".into());
+        let url = self.setup.dashboard.as_ref().ok_or_else(no_dashboard)?;
+        let (_, code, expires) = self.issue(Pass::Code, request)?;
+        Ok(SignInLink { url: format!("{url}#{code}"), expires }.into())
+    }
+
+    async fn open_session(&self, request: Request<Empty>) -> Answer<Session> {
+        let (user, secret, _) = self.issue(Pass::Session, request)?;
+        Ok(Session { secret: secret.to_string(), user }.into())
+    }
+
+    async fn close_session(&self, request: Request<Empty>) -> Answer<Empty> {
+        request.extensions().get().inspect(|InSession(sha256)| self.setup.sessions.close(sha256));
+        Ok(Empty {}.into())
     }
 
     async fn list_tokens(&self, request: Request<Empty>) -> Answer<TokenList> {

@@ -1,9 +1,9 @@
-use heddle_core::{JobId, SpecError};
+use heddle_core::{Instant, JobId, SpecError, limits};
 use heddle_proto::{
     CancelResponse, ContactRequest, DrainRequest, Empty, Explanation, FilePart, FileState,
     HistoryPage, HistoryRequest, JobDetail, JobEnd, JobIds, JobPage, ListRequest, LogChunk,
-    LogsRequest, MasterContact, NodeList, ShowRequest, SubmitRequest, SubmitResponse,
-    UpdateRequest, WhyRequest, jobs_server::Jobs,
+    LogsRequest, MasterContact, NODE_STATES, NodeFilter, NodeList, ShowRequest, SubmitRequest,
+    SubmitResponse, UpdateRequest, WhyRequest, jobs_server::Jobs,
 };
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::{ReceiverStream, UnboundedReceiverStream};
@@ -12,12 +12,14 @@ use tonic::{Request, Response, Status};
 use super::{Answer, Call, Services};
 use crate::{
     Error,
+    engine::Engine,
     spec::Submission,
-    store::{Db, Readers, read},
+    store::{Db, Readers, listing::Listing, read},
 };
 
 const PAGE: u64 = 1_000;
 const MOST_ATTEMPTS: u32 = 100_000;
+const NODES_AT_ONCE: usize = 250;
 const MOST_IDS: usize = 100_000;
 
 /// In order, and each once.
@@ -39,19 +41,17 @@ fn withhold(detail: &mut JobDetail) {
     }
 }
 
-/// Streams pages of jobs, newest first, each from a snapshot of its own.
-/// `next_page` gets the id to go below, and gives a page with the lowest id on it.
+/// Streams pages until there is none, each from a snapshot of its own.
 fn paged<T: Send + 'static>(
     readers: Readers,
-    next_page: impl FnMut(&Db, u64) -> Result<Option<(T, u64)>, Error> + Send + 'static,
+    mut next_page: impl FnMut(&Db) -> Result<Option<T>, Error> + Send + 'static,
 ) -> Answer<ReceiverStream<Result<T, Status>>> {
     let (pages, received) = mpsc::channel(1);
     tokio::spawn(async move {
-        let (mut next_page, mut before) = (next_page, u64::MAX);
         loop {
-            let page = match readers.read(move |db| Ok((next_page(db, before)?, next_page))).await {
-                Ok((Some((page, lowest)), returned)) => {
-                    (next_page, before) = (returned, lowest);
+            let page = match readers.read(move |db| Ok((next_page(db)?, next_page))).await {
+                Ok((Some(page), returned)) => {
+                    next_page = returned;
                     page
                 }
                 Ok((None, _)) => return Ok(()),
@@ -61,6 +61,47 @@ fn paged<T: Send + 'static>(
         }
     });
     Ok(Response::new(received.into()))
+}
+
+/// Gives the pages of the jobs that were submitted since then, newest first.
+pub(super) fn past_pages(since: Instant) -> impl FnMut(&Db) -> Result<Option<HistoryPage>, Error> {
+    let mut before = u64::MAX;
+    move |db| {
+        let jobs = read::past_jobs(db, since, before, PAGE)?;
+        let Some(last) = jobs.last().and_then(|past| past.job.as_ref()) else { return Ok(None) };
+        before = last.id;
+        Ok(Some(HistoryPage { jobs }))
+    }
+}
+
+impl Call {
+    /// The engine describes a few hundred at a time, between its other work.
+    pub(super) async fn nodes(&self, mut filter: NodeFilter) -> Result<NodeList, Error> {
+        SpecError::count("nodes named", filter.names.len(), 0, MOST_IDS)?;
+        SpecError::count("length of the search", filter.search.len(), 0, limits::TEXT)?;
+        if let Some(state) = filter.state.as_ref().filter(|state| !NODE_STATES.contains(&&***state))
+        {
+            return Err(Error::Invalid(format!(
+                "{state:.100} is not one of {}",
+                NODE_STATES.join(", ")
+            )));
+        }
+        filter.names.sort_unstable();
+        filter.names.dedup();
+        let (mut nodes, limit) =
+            (Vec::new(), filter.limit.map_or(usize::MAX, |limit| limit as usize));
+        loop {
+            let most = NODES_AT_ONCE.min(limit - nodes.len());
+            let mut part;
+            (part, filter) =
+                self.engine.read(move |engine| Ok((engine.nodes(&filter, most), filter))).await?;
+            nodes.append(&mut part.nodes);
+            match nodes.last().filter(|_| part.more && nodes.len() < limit) {
+                Some(last) => filter.after.clone_from(&last.name),
+                None => return Ok(NodeList { nodes, ..part }),
+            }
+        }
+    }
 }
 
 #[tonic::async_trait]
@@ -117,34 +158,34 @@ impl Jobs for Services {
     }
 
     async fn list(&self, request: Request<ListRequest>) -> Answer<Self::ListStream> {
-        let (call, ListRequest { include_ended, limit, ids }) = self.open(request)?;
-        let mut ids = job_ids(ids)?;
-        let mut left = limit.unwrap_or(u64::MAX);
-        paged(call.readers, move |db, before| {
-            let jobs: Vec<_> = if ids.is_empty() {
-                read::jobs(db, include_ended, before, left.min(PAGE))?
-            } else {
-                left = 0;
-                read::fill_page(std::iter::from_fn(|| ids.pop()).map(|id| read::job(db, id)))?
-            };
-            left = left.saturating_sub(jobs.len() as u64);
-            Ok(jobs.last().map(|job| job.id).map(|lowest| (JobPage { jobs }, lowest)))
+        let (call, mut request) = self.open(request)?;
+        let mut ids = job_ids(std::mem::take(&mut request.ids))?;
+        if ids.is_empty() {
+            let mut listing = Listing::new(request, self.sieve.clone())?;
+            return paged(call.readers, move |db| {
+                Ok(listing.next_page(db)?.map(|jobs| JobPage { jobs }))
+            });
+        }
+        paged(call.readers, move |db| {
+            let jobs =
+                read::fill_page(std::iter::from_fn(|| ids.pop()).map(|id| read::job(db, id)))?;
+            Ok((!jobs.is_empty()).then_some(JobPage { jobs }))
         })
     }
 
     async fn history(&self, request: Request<HistoryRequest>) -> Answer<Self::HistoryStream> {
         let (call, HistoryRequest { span_ms }) = self.open(request)?;
         let since = call.engine.read(|engine| Ok(engine.now())).await?.saturating_sub(span_ms);
-        paged(call.readers, move |db, before| {
-            let jobs = read::past_jobs(db, since, before, PAGE)?;
-            let lowest = jobs.last().and_then(|past| Some(past.job.as_ref()?.id));
-            Ok(lowest.map(|lowest| (HistoryPage { jobs }, lowest)))
-        })
+        paged(call.readers, past_pages(since))
     }
 
     async fn show(&self, request: Request<ShowRequest>) -> Answer<JobDetail> {
         let (call, ShowRequest { id, attempts }) = self.open(request)?;
-        let detail = move |db: &_| read::detail(db, JobId(id), attempts.min(MOST_ATTEMPTS));
+        let most = attempts.min(MOST_ATTEMPTS);
+        let running =
+            move |engine: &mut Engine| Ok(engine.running_tasks(JobId(id), most as usize + 1));
+        let running = call.engine.read(running).await?;
+        let detail = move |db: &_| read::detail(db, JobId(id), &running, most);
         let mut detail = call.readers.read(detail).await?;
         if detail.job.as_ref().is_some_and(|job| job.ended.is_none()) {
             let live = call.engine.read(move |engine| {
@@ -185,9 +226,8 @@ impl Jobs for Services {
         Ok(Empty {}.into())
     }
 
-    async fn list_nodes(&self, request: Request<Empty>) -> Answer<NodeList> {
-        let mut nodes = self.open(request)?.0.engine.read(|engine| Ok(engine.nodes())).await?;
-        nodes.sort_unstable_by(|a, b| a.name.cmp(&b.name));
-        Ok(NodeList { nodes }.into())
+    async fn list_nodes(&self, request: Request<NodeFilter>) -> Answer<NodeList> {
+        let (call, filter) = self.open(request)?;
+        Ok(call.nodes(filter).await?.into())
     }
 }

@@ -313,8 +313,9 @@ impl Reader {
     ) -> Result<Option<Option<String>>, Error> {
         let (request, mut parts) = self.outputs.open(&attempt.node)?;
         let (offset, follow, node) = (self.at.offset, self.request.follow, attempt.node.clone());
+        let (recent, user) = (self.request.recent && offset == 0, owner.into());
         let read =
-            ReadOutput { request, attempt: attempt.id.0, offset, follow, file, user: owner.into() };
+            ReadOutput { request, attempt: attempt.id.0, offset, follow, file, user, recent };
         let asked = self.call.engine.call(move |engine| Ok(engine.request_output(&node, read)));
         if !asked.await.unwrap_or(false)
             || tokio::time::timeout(AGENT_PATIENCE, parts.recv()).await.is_err()
@@ -327,6 +328,9 @@ impl Reader {
                 return Ok(Some(part.error));
             }
             self.at.offset = part.next_offset;
+            if part.skipped > 0 {
+                self.remark(format!("this is only the recent output of {who}"), false).await;
+            }
             if part.omitted > 0 {
                 let size = heddle_core::units::size(part.omitted.div_ceil(1 << 20));
                 let cause = "its log passed the node's --max-log";

@@ -2,19 +2,21 @@
 
 mod access;
 mod agents;
+mod compare;
 mod files;
 mod jobs;
 mod logs;
 mod masters;
 mod policies;
 mod queues;
+mod reports;
 
 use std::sync::Arc;
 
 use heddle_proto::{
     MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES, access_server::AccessServer, agents_server::AgentsServer,
     jobs_server::JobsServer, masters_server::MastersServer, members_server::MembersServer,
-    policies_server::PoliciesServer, queues_server::QueuesServer,
+    policies_server::PoliciesServer, queues_server::QueuesServer, reports_server::ReportsServer,
 };
 use tonic::{Request, Response, Status, service::Routes};
 
@@ -22,7 +24,7 @@ use crate::{
     Error,
     access::{Caller, Grant, Person, Usage},
     engine::Handle,
-    store::Readers,
+    store::{Readers, Sieve},
     swap::Swapper,
     term::Setup,
 };
@@ -35,6 +37,8 @@ pub(crate) struct Services {
     readers: Readers,
     swapper: Swapper,
     outputs: logs::Requests,
+    sieve: Sieve,
+    comparing: Arc<tokio::sync::Mutex<()>>,
     setup: Arc<Setup>,
 }
 
@@ -59,9 +63,18 @@ impl Services {
         engine: Handle,
         readers: Readers,
         swapper: Swapper,
+        sieve: Sieve,
         setup: Arc<Setup>,
     ) -> Self {
-        Self { engine, readers, swapper, outputs: Default::default(), setup }
+        Self {
+            engine,
+            readers,
+            swapper,
+            outputs: Default::default(),
+            sieve,
+            comparing: Arc::default(),
+            setup,
+        }
     }
 
     fn open<T>(&self, request: Request<T>) -> Result<(Call, T), Error> {
@@ -90,6 +103,7 @@ impl Services {
                 .add_service(
                     QueuesServer::new(self.clone()).max_decoding_message_size(MAX_REQUEST_BYTES),
                 )
+                .add_service(ReportsServer::new(self.clone()))
                 .add_service(AccessServer::new(self.clone()))
                 .add_service(MembersServer::new(self.clone()))
                 .add_service(

@@ -1,9 +1,13 @@
 use heddle_proto::{
-    Empty, PolicyList, PolicyStatus, SetPolicyRequest, Swap, policies_server::Policies,
+    CompareRequest, Comparison, Empty, PolicyList, PolicyStatus, SetPolicyRequest, Swap,
+    policies_server::Policies,
 };
 use tonic::Request;
 
 use super::{Answer, Services};
+use crate::store::{events, policies};
+
+const HISTORY: u32 = 20;
 
 #[tonic::async_trait]
 impl Policies for Services {
@@ -12,7 +16,18 @@ impl Policies for Services {
     }
 
     async fn show(&self, request: Request<Empty>) -> Answer<PolicyStatus> {
-        Ok(self.open(request)?.0.engine.read(|engine| engine.policy_status()).await?.into())
+        let call = self.open(request)?.0;
+        let status = call.engine.read(|engine| Ok(engine.policy_status())).await?;
+        let add_past = move |db: &_| {
+            let (faults, history) = (policies::faults(db)?, events::policy_changes(db, HISTORY)?);
+            Ok(PolicyStatus { faults, history, ..status })
+        };
+        Ok(call.readers.read(add_past).await?.into())
+    }
+
+    async fn compare(&self, request: Request<CompareRequest>) -> Answer<Comparison> {
+        let (call, request) = self.open(request)?;
+        Ok(self.compare_policies(call, request).await?.into())
     }
 
     async fn set(&self, request: Request<SetPolicyRequest>) -> Answer<Swap> {

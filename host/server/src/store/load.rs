@@ -96,6 +96,7 @@ fn attempt(row: &Row<'_>, cluster: &Cluster) -> Result<Attempt> {
 impl Store {
     /// Fills an empty cluster. Gives what each node's agent last said.
     pub(crate) fn load(&self, cluster: &mut Cluster) -> Result<HashMap<NodeId, NodeRecord>> {
+        self.last_event.set(super::events::bounds(&self.db)?.1);
         cluster.restore_queues(self.queue_tree()?);
         let records = self.db.all("SELECT * FROM nodes ORDER BY name", &[], |row| {
             let Proto(spec) = row.get("spec")?;

@@ -4,9 +4,11 @@
 pub(crate) mod access;
 pub(crate) mod applications;
 mod db;
+pub(crate) mod events;
 pub(crate) mod files;
 mod gangs;
 pub(crate) mod lease;
+pub(crate) mod listing;
 mod load;
 mod open;
 pub(crate) mod policies;
@@ -14,10 +16,13 @@ mod postgres;
 mod queues;
 pub(crate) mod read;
 mod readers;
+pub(crate) mod samples;
+mod sieve;
 mod sqlite;
 mod stages;
 pub(crate) mod tidy;
 mod url;
+pub(crate) mod usage;
 mod value;
 mod write;
 
@@ -29,6 +34,7 @@ pub(crate) use load::NodeRecord;
 pub(crate) use open::Location;
 pub use open::OpenError;
 pub(crate) use readers::{Readers, Share};
+pub(crate) use sieve::Sieve;
 pub use url::Url;
 pub(crate) use write::EndNote;
 
@@ -38,13 +44,14 @@ pub(crate) const FILE_NAME: &str = "heddle.db";
 pub(crate) struct Store {
     db: Db,
     epoch: u64,
+    last_event: std::cell::Cell<u64>,
     /// The environment that was stored or found last, as most submissions repeat it.
     last_environment: Option<([u8; 32], u64)>,
 }
 
 impl Store {
     pub(crate) fn new(db: Db) -> Self {
-        Self { db, epoch: 0, last_environment: None }
+        Self { db, epoch: 0, last_event: 0.into(), last_environment: None }
     }
 
     /// For reads that must see this transaction's own writes.

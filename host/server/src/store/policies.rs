@@ -20,6 +20,22 @@ pub(crate) fn component(db: &Db, sha256: &str) -> Result<Option<Vec<u8>>> {
     db.one("SELECT data FROM components WHERE sha256 = ?", params![sha256], |row| row.at(0))
 }
 
+/// Newest first.
+pub(crate) fn faults(db: &Db) -> Result<Vec<PolicyFault>> {
+    db.all("SELECT * FROM faults ORDER BY id DESC", &[], |row| {
+        let Fault { kind, message, backtrace, output } = row.json("fault")?;
+        Ok(PolicyFault {
+            at: row.get("at")?,
+            policy: row.get("policy")?,
+            kind: <&str>::from(kind).into(),
+            message,
+            backtrace,
+            output,
+            fell_back_to: row.get("fell_back_to")?,
+        })
+    })
+}
+
 impl Store {
     /// Also drops the files that the lineage no longer needs.
     pub(crate) fn save_lineage(&self, lineage: &Lineage) -> Result<()> {
@@ -62,21 +78,5 @@ impl Store {
             "DELETE FROM faults WHERE id <= (SELECT max(id) FROM faults) - ?",
             params![FAULTS_KEPT],
         )
-    }
-
-    /// Newest first.
-    pub(crate) fn faults(&self) -> Result<Vec<PolicyFault>> {
-        self.db.all("SELECT * FROM faults ORDER BY id DESC", &[], |row| {
-            let Fault { kind, message, backtrace, output } = row.json("fault")?;
-            Ok(PolicyFault {
-                at: row.get("at")?,
-                policy: row.get("policy")?,
-                kind: <&str>::from(kind).into(),
-                message,
-                backtrace,
-                output,
-                fell_back_to: row.get("fell_back_to")?,
-            })
-        })
     }
 }

@@ -1,46 +1,22 @@
 //! Questions about jobs, ended or not.
 
+use std::collections::BTreeMap;
+
 use bytes::Bytes;
-use heddle_core::{AskId, AttemptId, Ending, JobId, Outcome, Progress, Verdict};
+use heddle_core::{AskId, AttemptId, Ending, JobId, Outcome, Progress, Task, Verdict};
 use heddle_proto::{self as proto, JobState, TaskCounts};
 use prost::Message;
 
 use super::{
     db::{Db, Result, Row, SqlError, params},
     stages::{self, asks_of},
-    value::Proto,
+    value::{Json, Proto},
 };
 use crate::Error;
 
 const PAGE_BYTES: usize = 256 << 10;
 /// Ids past this cannot be stored, so no job has one.
-const LAST_ID: u64 = (1 << 42) - 1;
-
-/// Selects jobs with the counts of their tasks, for [`summary`].
-macro_rules! summaries {
-    ($rest:literal) => {
-        concat!(
-            "SELECT *, ",
-            summaries!(sum "running"),
-            ", ",
-            summaries!(sum "succeeded"),
-            ", ",
-            summaries!(sum "failed"),
-            ", ",
-            summaries!(sum "cancelled"),
-            " FROM jobs ",
-            $rest
-        )
-    };
-    (sum $column:literal) => {
-        concat!(
-            "(SELECT CAST(coalesce(sum(",
-            $column,
-            "), 0) AS BIGINT) FROM progress WHERE ask >= (id << 20) AND ask < ((id + 1) << 20)) AS ",
-            $column
-        )
-    };
-}
+pub(super) const LAST_ID: u64 = (1 << 42) - 1;
 
 /// The row of a job that a client named.
 fn job_row<T>(db: &Db, id: JobId, read: impl FnMut(&Row<'_>) -> Result<T>) -> Result<T, Error> {
@@ -68,15 +44,20 @@ pub(crate) fn waiting_since_preemption(db: &Db, id: JobId) -> Result<u64> {
     db.value(sql, params![first, end])
 }
 
+/// The state and the status of a job that has ended.
+pub(crate) fn outcome(verdict: Option<Verdict>) -> (JobState, i32) {
+    match verdict {
+        None => (JobState::Succeeded, 0),
+        Some(Verdict::Failed { ending, .. }) => (JobState::Failed, ending.status()),
+        Some(Verdict::Cancelled(_)) => (JobState::Cancelled, 130),
+    }
+}
+
 fn end_of(row: &Row<'_>) -> Result<Option<proto::JobEnd>> {
     if row.get::<Option<u64>>("ended")?.is_none() {
         return Ok(None);
     }
-    let (state, exit_code) = match row.optional_json("verdict")? {
-        None => (JobState::Succeeded, 0),
-        Some(Verdict::Failed { ending, .. }) => (JobState::Failed, ending.status()),
-        Some(Verdict::Cancelled(_)) => (JobState::Cancelled, 130),
-    };
+    let (state, exit_code) = outcome(row.optional_json("verdict")?);
     let (id, reason) = (row.get("id")?, row.get("reason")?);
     Ok(Some(proto::JobEnd { id, state: state.into(), exit_code, reason }))
 }
@@ -91,36 +72,42 @@ fn counts(total: u64, [running, succeeded, failed, cancelled]: [u64; 4]) -> Task
     TaskCounts { total, pending, running, succeeded, failed, cancelled }
 }
 
+/// By position, since listings read many.
 fn summary(row: &Row<'_>) -> Result<proto::Job> {
-    let id = row.get("id")?;
-    let sums =
-        [row.get("running")?, row.get("succeeded")?, row.get("failed")?, row.get("cancelled")?];
-    let tasks = counts(row.get("tasks")?, sums);
-    let end = end_of(row)?;
+    let tasks = counts(row.at(14)?, [row.at(15)?, row.at(16)?, row.at(17)?, row.at(18)?]);
+    let (ended, verdict): (Option<_>, Option<Json<_>>) = (row.at(7)?, row.at(13)?);
+    let end = ended.map(|_| outcome(verdict.map(|Json(verdict)| verdict)));
     let live = if tasks.running > 0 { JobState::Running } else { JobState::Pending };
     Ok(proto::Job {
-        id,
-        name: row.get("name")?,
-        user: row.get("owner")?,
-        queue: row.get("queue")?,
-        state: end.as_ref().map_or(live.into(), |end| end.state),
-        priority: row.get("priority")?,
+        id: row.at(0)?,
+        name: row.at(1)?,
+        user: row.at(2)?,
+        queue: row.at(3)?,
+        state: end.map_or(live, |(state, _)| state).into(),
+        priority: row.at(4)?,
         tasks: Some(tasks),
-        submitted: row.get("submitted")?,
-        started: row.get("started")?,
-        ended: row.get("ended")?,
-        deadline: row.get("deadline")?,
-        hard: row.get("hard")?,
-        labels: row.json("labels")?,
-        after: row.json("parents")?,
-        reason: row.get("reason")?,
-        exit_code: end.map(|end| end.exit_code),
+        submitted: row.at(5)?,
+        started: row.at(6)?,
+        ended,
+        deadline: row.at(8)?,
+        hard: row.at(9)?,
+        labels: row.at::<Json<_>>(10)?.0,
+        after: row.at::<Json<_>>(11)?.0,
+        reason: row.at(12)?,
+        exit_code: end.map(|(_, exit_code)| exit_code),
     })
 }
 
 pub(crate) fn job(db: &Db, id: JobId) -> Result<proto::Job, Error> {
-    db.one(summaries!("WHERE id = ?"), params![id.0.min(LAST_ID)], summary)?
-        .ok_or(Error::UnknownJob(id))
+    let sql = "SELECT id, name, owner, queue, priority, submitted, started, ended, deadline, hard, labels,
+            parents, reason, verdict, tasks, sums.* FROM jobs, (SELECT
+            CAST(coalesce(sum(running), 0) AS BIGINT), CAST(coalesce(sum(succeeded), 0) AS BIGINT),
+            CAST(coalesce(sum(failed), 0) AS BIGINT), CAST(coalesce(sum(cancelled), 0) AS BIGINT)
+            FROM progress WHERE ask >= ?2 AND ask < ?3) AS sums
+        WHERE id = ?1";
+    let known = JobId(id.0.min(LAST_ID));
+    let [first, end] = asks_of(known);
+    db.one(sql, params![known.0, first, end], summary)?.ok_or(Error::UnknownJob(id))
 }
 
 /// Takes items until they fill a page, however few that is.
@@ -139,37 +126,13 @@ pub(crate) fn fill_page<T: Message, E>(
     Ok(page)
 }
 
-/// Newest first. It gives fewer than `limit` if they are large.
-pub(crate) fn jobs(db: &Db, ended_too: bool, before: u64, limit: u64) -> Result<Vec<proto::Job>> {
-    macro_rules! page {
-        ($rest:literal) => {
-            (
-                concat!("SELECT length(labels) + length(parents) FROM jobs ", $rest),
-                summaries!($rest),
-            )
-        };
-    }
-    let (sizes, sql) = match ended_too {
-        true => page!("WHERE id < ? ORDER BY id DESC LIMIT ?"),
-        false => page!("WHERE ended IS NULL AND id < ? ORDER BY id DESC LIMIT ?"),
-    };
-    let (before, mut bytes) = (before.min(LAST_ID), 0);
-    let sizes = db.all(sizes, params![before, limit], |row| row.at::<usize>(0))?.into_iter();
-    let fitting = sizes.take_while(|size| {
-        bytes += size;
-        bytes - size <= PAGE_BYTES
-    });
-    let fitting = fitting.count();
-    db.all(sql, params![before, fitting], summary)
-}
-
 /// Newest first, and none that was submitted before `since`.
 pub(crate) fn past_jobs(
     db: &Db,
     since: u64,
     before: u64,
     limit: u64,
-) -> Result<Vec<proto::PastJob>> {
+) -> Result<Vec<proto::PastJob>, Error> {
     let past_stage = |ask: AskId, stage: proto::Stage| {
         let sql = "SELECT task, ended - started FROM attempts WHERE ask = ? AND ended IS NOT NULL
             ORDER BY task, outcome != 'succeeded', number DESC";
@@ -187,7 +150,7 @@ pub(crate) fn past_jobs(
             task_ms,
         })
     };
-    let past_job = |job: proto::Job| {
+    let past_job = |job: proto::Job| -> Result<_> {
         let (id, sql) = (JobId(job.id), "SELECT groups FROM jobs WHERE id = ?");
         let groups = db.one(sql, params![id.0], |row| row.json("groups"))?.unwrap_or_default();
         let stages =
@@ -196,12 +159,11 @@ pub(crate) fn past_jobs(
             stages.map(|(position, (stage, _))| past_stage(AskId::new(id, position), stage));
         Ok(proto::PastJob { job: Some(job), groups, stages: stages.collect::<Result<_>>()? })
     };
-    fill_page(
-        jobs(db, true, before, limit)?
-            .into_iter()
-            .take_while(|job| job.submitted >= since)
-            .map(past_job),
-    )
+    let sql = "SELECT id, submitted FROM jobs WHERE id < ? ORDER BY id DESC LIMIT ?";
+    let newest: Vec<(u64, u64)> =
+        db.all(sql, params![before.min(LAST_ID), limit], |row| Ok((row.at(0)?, row.at(1)?)))?;
+    let recent = newest.into_iter().take_while(|(_, submitted)| *submitted >= since);
+    fill_page(recent.map(|(id, _)| Ok(past_job(job(db, JobId(id))?)?)))
 }
 
 fn stage_status(stage: proto::Stage, p: Progress) -> proto::StageStatus {
@@ -264,20 +226,34 @@ fn attempt(row: &Row<'_>, stages: &[proto::StageStatus]) -> Result<proto::Attemp
     })
 }
 
-pub(crate) fn detail(db: &Db, id: JobId, limit: u32) -> Result<proto::JobDetail, Error> {
+/// `running` says which attempts to look at first, so that no search for those is needed.
+pub(crate) fn detail(
+    db: &Db,
+    id: JobId,
+    running: &[(AskId, Task)],
+    limit: u32,
+) -> Result<proto::JobDetail, Error> {
     let job = job(db, id)?;
     let stages = stages::of_job(db, id)?.into_iter();
     let stages: Vec<_> = stages.map(|(stage, progress)| stage_status(stage, progress)).collect();
     let [first, end] = asks_of(id);
-    let mut attempts = Vec::new();
-    for succeeded in [false, true] {
-        let sql =
-            "SELECT * FROM attempts WHERE ask >= ? AND ask < ? AND CASE outcome WHEN 'succeeded' THEN 1 ELSE 0 END = ?
-            ORDER BY ask, task, number LIMIT ?";
-        let wanted = limit as usize + 1 - attempts.len();
-        attempts
-            .extend(db.all(sql, params![first, end, succeeded, wanted], |r| attempt(r, &stages))?);
+    let (mut found, wanted) = (BTreeMap::new(), limit as usize + 1);
+    let mut add = |row: &Row<'_>| {
+        let (ask, attempt): (u64, _) = (row.get("ask")?, attempt(row, &stages)?);
+        found.insert((attempt.state == "succeeded", ask, attempt.task, attempt.attempt), attempt);
+        Ok(())
+    };
+    for (ask, task) in running {
+        let sql = "SELECT * FROM attempts WHERE ask = ? AND task = ? AND number = ?";
+        db.all(sql, params![ask.0, task.index, task.attempt], &mut add)?;
     }
+    let sql = "SELECT * FROM attempts WHERE (ask, task, number) IN (SELECT ask, task, number FROM attempts
+        WHERE ask >= ? AND ask < ? AND outcome != 'succeeded' ORDER BY ask, task, number LIMIT ?)";
+    db.all(sql, params![first, end, wanted], &mut add)?;
+    let sql =
+        "SELECT * FROM attempts WHERE ask >= ? AND ask < ? ORDER BY ask, task, number LIMIT ?";
+    db.all(sql, params![first, end, wanted], &mut add)?;
+    let mut attempts = Vec::from_iter(found.into_values());
     let more_attempts = attempts.len() > limit as usize;
     attempts.truncate(limit as usize);
     Ok(proto::JobDetail {

@@ -2,10 +2,10 @@
 
 use std::sync::{Arc, Mutex};
 
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{Db, Location};
-use crate::Error;
+use crate::{Error, off_thread};
 
 const CONNECTIONS: usize = 12;
 const CONNECTIONS_PER_USER: usize = 3;
@@ -56,22 +56,65 @@ impl Readers {
         Self { pool: self.pool.clone(), share }
     }
 
+    async fn permits(&self) -> Permits {
+        [
+            self.share.0.clone().acquire_owned().await.ok(),
+            self.pool.room.clone().acquire_owned().await.ok(),
+        ]
+    }
+
     /// Runs `query` on one snapshot.
     pub(crate) async fn read<T: Send + 'static>(
         &self,
         query: impl FnOnce(&Db) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let pool = self.pool.clone();
-        let permits =
-            (self.share.0.clone().acquire_owned().await, pool.room.clone().acquire_owned().await);
-        let run = move || {
-            let (db, _permits) = (pool.snapshot()?, permits);
-            let answer = query(&db);
-            if !matches!(answer, Err(Error::Store(_))) && db.commit().is_ok() {
-                pool.idle.lock().into_iter().zip([db]).for_each(|(mut idle, db)| idle.push(db));
-            }
-            answer
-        };
-        tokio::task::spawn_blocking(run).await.map_err(|_| Error::Stopped)?
+        let (pool, permits) = (self.pool.clone(), self.permits().await);
+        off_thread(move || Snapshot::open(pool, permits)?.run(query)).await?
+    }
+
+    /// For a caller that chooses the snapshot's moment, with [`Snapshot::pinned`].
+    pub(crate) async fn open(&self) -> Result<Snapshot, Error> {
+        let (pool, permits) = (self.pool.clone(), self.permits().await);
+        off_thread(move || Snapshot::open(pool, permits)).await?
+    }
+}
+
+type Permits = [Option<OwnedSemaphorePermit>; 2];
+
+/// It shows the store as that is at its first query.
+pub(crate) struct Snapshot {
+    db: Db,
+    pool: Arc<Pool>,
+    _permits: Permits,
+}
+
+impl Snapshot {
+    fn open(pool: Arc<Pool>, _permits: Permits) -> Result<Self, Error> {
+        Ok(Self { db: pool.snapshot()?, pool, _permits })
+    }
+
+    pub(crate) fn pinned(self) -> Result<Self, Error> {
+        self.db.value::<u64>("SELECT epoch FROM host", &[])?;
+        Ok(self)
+    }
+
+    fn run<T>(self, query: impl FnOnce(&Db) -> Result<T, Error>) -> Result<T, Error> {
+        let answer = query(&self.db);
+        if !matches!(answer, Err(Error::Store(_))) && self.db.commit().is_ok() {
+            self.pool
+                .idle
+                .lock()
+                .into_iter()
+                .zip([self.db])
+                .for_each(|(mut idle, db)| idle.push(db));
+        }
+        answer
+    }
+
+    pub(crate) async fn read<T: Send + 'static>(
+        self,
+        query: impl FnOnce(&Db) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        off_thread(move || self.run(query)).await?
     }
 }

@@ -95,6 +95,7 @@ impl Store {
     /// Deletes the records of use and of administration from before then.
     pub(crate) fn delete_records(&self, before: Instant) -> Result<()> {
         self.db.write("DELETE FROM usage WHERE since < ?", params![before])?;
+        self.db.write("DELETE FROM marks WHERE at < ?", params![before])?;
         self.db.write("DELETE FROM audit WHERE at < ?", params![before])
     }
 }

@@ -1,7 +1,7 @@
 //! Stores submissions, nodes and the core's effects.
 
 use heddle_core::{
-    AskId, Attempt, Cancellation, Cluster, Effect, Instant, JobId, Run, Slot, Usage, Verdict,
+    AskId, Attempt, Cancellation, Cluster, Effect, Instant, JobId, Run, Slot, Verdict,
 };
 use prost::Message;
 
@@ -103,6 +103,9 @@ impl Store {
     pub(crate) fn save(&self, effect: &Effect, cluster: &Cluster, note: EndNote) -> Result<()> {
         match effect {
             Effect::Started(attempt) => self.save_start(attempt, cluster),
+            Effect::JobStarted { job, .. } => {
+                self.db.write("UPDATE jobs SET started = ? WHERE id = ?", params![cluster.now(), job.0])
+            }
             Effect::Stopping(Attempt { ask, task, stopping, .. }) => self.db.write(
                 "UPDATE attempts SET stopping = ? WHERE ask = ? AND task = ? AND number = ?",
                 params![stopping.map(<&str>::from), ask.0, task.index, task.attempt],
@@ -157,7 +160,7 @@ impl Store {
             Effect::JobEnded { job, was_hard, .. } => {
                 if *was_hard {
                     let [first, end] = asks_of(*job);
-self.db.write("DELETE FROM plans WHERE ask >= ? AND ask < ?", params![first, end])?;
+                    self.db.write("DELETE FROM plans WHERE ask >= ? AND ask < ?", params![first, end])?;
                 }
                 self.db.write("UPDATE jobs SET ended = ? WHERE id = ?", params![cluster.now(), job.0])
             }
@@ -165,7 +168,7 @@ self.db.write("DELETE FROM plans WHERE ask >= ? AND ask < ?", params![first, end
                 self.save_request(*ask, spec, *job_tasks, wish.as_ref())
             }
             Effect::Granted { .. } => Ok(()),
-            Effect::Used(usage) => self.save_usage(usage),
+            Effect::Used(usage) => self.add_usage(usage),
             Effect::Ran(run) => self.db.write(
                 "INSERT INTO runs VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9)
                  ON CONFLICT (owner, slot) DO UPDATE
@@ -206,12 +209,8 @@ self.db.write("DELETE FROM plans WHERE ask >= ? AND ask < ?", params![first, end
                 *is_copy
             ],
         )?;
-        match (task.index, task.attempt) {
-            (0, 1) => {
-                let sql = "UPDATE jobs SET started = ? WHERE id = ? AND started IS NULL";
-                self.db.write(sql, params![*started, ask.job().0])
-            }
-            (_, 1) => Ok(()),
+        match task.attempt {
+            1 => Ok(()),
             _ => self.db.write(
                 "DELETE FROM requeued WHERE ask = ? AND task = ?",
                 params![ask.0, task.index],
@@ -246,14 +245,5 @@ self.db.write("DELETE FROM plans WHERE ask >= ? AND ask < ?", params![first, end
         };
         let sql = "UPDATE jobs SET verdict = ?, reason = ? WHERE id = ?";
         self.db.write(sql, params![Json(verdict), reason, job.0])
-    }
-
-    fn save_usage(&self, usage: &Usage) -> Result<()> {
-        let Usage { user, queue, since, cpu_seconds, memory_mib_seconds, gpu_seconds } = usage;
-        let row = params![*since, *user, *queue, *cpu_seconds, *memory_mib_seconds, *gpu_seconds];
-        let sql =
-            "INSERT INTO usage VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT (since, owner, queue)
-            DO UPDATE SET (cpu_seconds, memory_mib_seconds, gpu_seconds) = (?4, ?5, ?6)";
-        self.db.write(sql, row)
     }
 }

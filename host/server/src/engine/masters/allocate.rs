@@ -97,11 +97,13 @@ impl Engine {
     }
 
     /// Call last in a batch.
-    pub(in crate::engine) fn answer_masters(&mut self) -> store::Result<()> {
-        let changed = self.cluster.take_changed_nodes();
+    pub(in crate::engine) fn answer_masters(
+        &mut self,
+        changed: &std::collections::BTreeSet<heddle_core::NodeId>,
+    ) -> store::Result<()> {
         if !changed.is_empty() {
             for (job, application) in &mut self.masters.applications {
-                application.changed_nodes.extend(&changed);
+                application.changed_nodes.extend(changed);
                 self.masters.stirred.insert(*job);
             }
         }

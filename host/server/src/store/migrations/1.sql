@@ -51,6 +51,7 @@ CREATE TABLE jobs (
     reason TEXT
 ) STRICT;
 CREATE INDEX live_jobs ON jobs (id) WHERE ended IS NULL;
+CREATE INDEX begun_jobs ON jobs (id) WHERE ended IS NULL AND started IS NOT NULL;
 CREATE UNIQUE INDEX job_keys ON jobs (owner, key) WHERE key IS NOT NULL;
 
 CREATE TABLE stages (ask INTEGER PRIMARY KEY, spec BLOB NOT NULL) STRICT;
@@ -95,6 +96,8 @@ CREATE TABLE attempts (
     peak_memory_mib INTEGER,
     PRIMARY KEY (ask, task, number)
 ) STRICT, WITHOUT ROWID;
+
+CREATE INDEX unsuccessful_attempts ON attempts (ask, task, number) WHERE outcome != 'succeeded';
 
 CREATE TABLE requeued (
     ask INTEGER NOT NULL,
@@ -204,3 +207,33 @@ CREATE TABLE audit (
     action TEXT NOT NULL
 ) STRICT;
 CREATE INDEX audit_by_time ON audit (at);
+
+-- A job's name, owner and queue are not repeated here.
+CREATE TABLE events (
+    id INTEGER PRIMARY KEY,
+    at INTEGER NOT NULL,
+    kind TEXT NOT NULL,
+    job INTEGER,
+    name TEXT,
+    actor TEXT,
+    detail TEXT
+) STRICT;
+
+-- Copies of the events that change the policy or the queues. They are kept for longer.
+CREATE TABLE marks (
+    id INTEGER PRIMARY KEY,
+    at INTEGER NOT NULL,
+    kind TEXT NOT NULL,
+    job INTEGER,
+    name TEXT,
+    actor TEXT,
+    detail TEXT
+) STRICT;
+
+-- Means over buckets of each width. A bucket that is like the one before it has no row.
+CREATE TABLE samples (
+    width INTEGER NOT NULL,
+    at INTEGER NOT NULL,
+    spec BLOB NOT NULL,
+    PRIMARY KEY (width, at)
+) STRICT, WITHOUT ROWID;

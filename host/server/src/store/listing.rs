@@ -1,0 +1,158 @@
+//! Finds the jobs that pass a filter, newest first.
+
+use std::collections::BTreeMap;
+
+use heddle_core::{JobId, ROOT_QUEUE, SpecError, limits};
+use heddle_proto::{Job, JobFilter, JobState};
+
+use super::{
+    Sieve,
+    db::{Db, Result, Row, params},
+    read::{self, LAST_ID},
+    sieve::{BLOCK, Needs},
+    value::Json,
+};
+use crate::Error;
+
+/// One page looks at no more than this, so that a search holds no snapshot for long.
+const ROWS_FOR_A_PAGE: u64 = 50_000;
+
+/// What a filter looks at.
+pub(super) struct Entry {
+    pub(super) id: u64,
+    pub(super) name: String,
+    pub(super) user: String,
+    pub(super) queue: String,
+    labels: BTreeMap<String, String>,
+    /// `None` until it has ended.
+    pub(super) outcome: Option<JobState>,
+}
+
+impl Entry {
+    fn read(row: &Row<'_>) -> Result<Self> {
+        let (ended, verdict): (Option<u64>, Option<Json<_>>) = (row.at(5)?, row.at(6)?);
+        Ok(Self {
+            id: row.at(0)?,
+            name: row.at(1)?,
+            user: row.at(2)?,
+            queue: row.at(3)?,
+            labels: row.at::<Json<_>>(4)?.0,
+            outcome: ended.map(|_| read::outcome(verdict.map(|Json(verdict)| verdict)).0),
+        })
+    }
+
+    /// What a search looks in.
+    pub(super) fn text(&self) -> String {
+        let mut text = [&*self.name, &self.user].join("\n");
+        self.labels.iter().for_each(|(key, value)| text.extend(["\n", key, "=", value]));
+        text.to_lowercase()
+    }
+
+    /// Its own and those above it, but for the root.
+    pub(super) fn queues(&self) -> impl Iterator<Item = &str> {
+        self.queue.match_indices('.').map(|(end, _)| &self.queue[..end]).chain([&*self.queue])
+    }
+}
+
+/// Which jobs can pass at all. Each has an index.
+#[derive(Clone, Copy)]
+pub(super) enum Scope {
+    Begun,
+    Live,
+    All,
+}
+
+/// Newest first.
+pub(super) fn entries(db: &Db, scope: Scope, before: u64, limit: u64) -> Result<Vec<Entry>> {
+    macro_rules! select {
+        ($scope:literal) => {
+            concat!(
+                "SELECT id, name, owner, queue, labels, ended, verdict FROM jobs WHERE ",
+                $scope,
+                " id < ? ORDER BY id DESC LIMIT ?"
+            )
+        };
+    }
+    let sql = match scope {
+        Scope::Begun => select!("ended IS NULL AND started IS NOT NULL AND"),
+        Scope::Live => select!("ended IS NULL AND"),
+        Scope::All => select!(""),
+    };
+    db.all(sql, params![before, limit], Entry::read)
+}
+
+pub(crate) struct Listing {
+    /// Its search is in lower case.
+    filter: JobFilter,
+    scope: Scope,
+    sieve: Sieve,
+    needs: Needs,
+    /// All from this id up have been looked at.
+    before: u64,
+    left: u64,
+}
+
+impl Listing {
+    pub(crate) fn new(request: heddle_proto::ListRequest, sieve: Sieve) -> Result<Self, Error> {
+        let mut filter = request.filter.unwrap_or_default();
+        SpecError::count("length of the search", filter.search.len(), 0, limits::TEXT)?;
+        SpecError::count("states to list", filter.states.len(), 0, limits::ENTRIES)?;
+        filter.search = filter.search.to_lowercase();
+        filter.queue = filter.queue.filter(|queue| queue != ROOT_QUEUE);
+        let scope = match &filter.states[..] {
+            [] if request.include_ended => Scope::All,
+            [_] if filter.states().eq([JobState::Running]) => Scope::Begun,
+            _ if filter.states().any(JobState::has_ended) => Scope::All,
+            _ => Scope::Live,
+        };
+        let before = request.before.map_or(LAST_ID, |before| before.min(LAST_ID));
+        let (needs, left) = (Needs::of(&filter), request.limit.unwrap_or(u64::MAX));
+        Ok(Self { filter, scope, sieve, needs, before, left })
+    }
+
+    fn wants(&self, state: JobState) -> bool {
+        self.filter.states.is_empty() || self.filter.states.contains(&state.into())
+    }
+
+    /// Whether a live job is running takes a closer look.
+    fn may_pass(&self, entry: &Entry) -> bool {
+        let JobFilter { user, queue, name, search, .. } = &self.filter;
+        let live = || self.wants(JobState::Pending) || self.wants(JobState::Running);
+        let is_found = |text: String| search.split_whitespace().all(|word| text.contains(word));
+        user.as_ref().is_none_or(|user| *user == entry.user)
+            && name.as_ref().is_none_or(|name| *name == entry.name)
+            && queue.as_ref().is_none_or(|queue| entry.queues().any(|own| own == queue))
+            && entry.outcome.map_or_else(live, |state| self.wants(state))
+            && (search.is_empty() || is_found(entry.text()))
+    }
+
+    /// It may be empty, and still not be the last.
+    pub(crate) fn next_page(&mut self, db: &Db) -> Result<Option<Vec<Job>>, Error> {
+        if self.left == 0 {
+            return Ok(None);
+        }
+        let (mut batch, mut looked_at) = (Vec::new().into_iter(), 0);
+        let mut next = || -> Result<Option<Job>, Error> {
+            while self.left > 0 {
+                let Some(entry) = batch.next() else {
+                    if looked_at >= ROWS_FOR_A_PAGE {
+                        break;
+                    }
+                    looked_at += BLOCK;
+                    self.before = self.sieve.skip(self.before, &self.needs);
+                    batch = entries(db, self.scope, self.before, BLOCK)?.into_iter();
+                    self.left *= u64::from(batch.len() > 0);
+                    continue;
+                };
+                self.before = entry.id;
+                let job = self.may_pass(&entry).then(|| read::job(db, JobId(entry.id)));
+                if let Some(job) = job.transpose()?.filter(|job| self.wants(job.state())) {
+                    self.left -= 1;
+                    return Ok(Some(job));
+                }
+            }
+            Ok(None)
+        };
+        read::fill_page(std::iter::from_fn(|| next().transpose())).map(Some)
+    }
+}
