@@ -81,29 +81,36 @@ fn an_administrator_compares_uploads_swaps_and_rolls_back() {
     browser.click("[value=backfill]");
     browser.type_in("[name='set:backfill:mode']", &format!("easy{ENTER}"));
     browser.sees(".comparison", "mean wait");
-    browser.sees(".chooser output", "1 job on 1 node");
+    browser.sees("#answer", "1 job on 1 node");
     assert_eq!(site.json("policy show")["name"], "fifo");
 
     browser.click("[name='with:late']");
     browser.click(".primary[formaction]");
+    browser.agree();
     browser.sees("h1", "backfill with late");
     assert_eq!(site.json("policy show")["settings"]["mode"], "easy");
+    browser.sees("[data-confirm='Replace backfill with late now?']", "Swap");
 
     browser.click("[name='with:late']");
     browser.click("[value='.file']");
     browser.type_in("[type=file]", site.path("junk.wasm").to_str().unwrap());
     browser.click(".primary[formaction]");
-    browser.sees(".chooser output", "nothing changed");
+    browser.agree();
+    browser.sees("#answer", "nothing changed");
     browser.type_in("[type=file]", site.path("faulty.wasm").to_str().unwrap());
     browser.type_in("textarea", "fault = trap\nafter=0");
     browser.click(".primary[formaction]");
+    browser.agree();
     browser.sees("#history", "faulty was set");
     site.run("", "true");
     browser.sees("#faults", "faulty");
 
     browser.sees("#roll-back", "Roll back to fifo");
     browser.click("#roll-back button");
+    browser.agree();
     browser.sees("h1", "Policy fifo");
+    // The form follows a change that was made elsewhere.
+    until(|| browser.run("return document.querySelector('[name=policy]:checked')?.value") == "fifo");
     browser.press("1");
     browser.sees(".changes", "faulty failed, and backfill with late took over");
     assert_eq!(browser.run("return document.querySelectorAll('.plot.cpu .mark').length"), 4);
@@ -123,7 +130,8 @@ fn another_user_sees_but_is_refused() {
     browser.run("document.querySelector('fieldset').disabled = false");
     browser.click("[value=fair]");
     browser.click(".primary[formaction]");
-    browser.sees(".chooser output", "only an administrator may do that, and ada is not one");
+    browser.agree();
+    browser.sees("#answer", "only an administrator may do that, and ada is not one");
     assert_eq!(site.json("policy show")["name"], "fifo");
 
     browser.open(&format!("{}jobs/{id}", site.web()));
@@ -260,7 +268,7 @@ fn tour(browser: &Browser, site: &Site, scene: &str, pages: &[(&str, &str, &str)
 #[test]
 fn every_page_fits_a_phone_both_empty_and_busy() {
     let Some(browser) = Browser::new() else { return };
-    let queues = "queue = [{ name = 'vision', weight = 2, preempt = true }, { name = 'speech' }, { name = 'speech.batch' }]";
+    let queues = "queue = [{ name = 'root', min-run-time = '2s' }, { name = 'vision', weight = 2, preempt = true }, { name = 'speech' }, { name = 'speech.batch' }]";
     let mut site = listening(&format!("grace = '1s'\n{queues}"));
     browser.open(&site.web());
     browser.sees("h1", "Sign in");

@@ -148,6 +148,7 @@ fn nodes_are_filtered_and_name_the_holders_of_gpus() {
     let id = site.submit("--gpus 1", GATE);
     site.until_state(id, "running");
     site.ok("node drain a");
+    assert!(site.ok("events").contains("node-drained"));
     let names = |flags: &str| {
         String::from_iter(
             site.json(&format!("nodes {flags}"))

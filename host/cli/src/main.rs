@@ -150,7 +150,10 @@ async fn dispatch(Cli { json, command }: Cli) -> Result<ExitCode> {
         Command::Metrics => observe::metrics(json).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "heddle", &mut script);
+            let all = Cli::command();
+            let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
+            let mut root = clap::Command::new("heddle").args(all.get_arguments().cloned()).subcommands(shown);
+            clap_complete::generate(shell, &mut root, "heddle", &mut script);
             terminal::print(String::from_utf8_lossy(&script))
         }
         Command::Node(command) => command.run(json).await,

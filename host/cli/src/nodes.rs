@@ -70,10 +70,10 @@ pub(crate) struct NodesCommand {
     /// List each GPU instead
     #[arg(long)]
     gpus: bool,
-    /// Only in this state; troubled is any but ready, or with a GPU withdrawn
+    /// Only in this state; draining takes in drained, and troubled is any but ready, or with a GPU withdrawn
     #[arg(long, value_parser = NODE_STATES)]
     state: Option<String>,
-    /// Only with this somewhere in the name, the rack, a label's value or the GPUs' model
+    /// Only with these words somewhere in the name, the rack, a KEY=VALUE label or the GPUs' model
     #[arg(long, value_name = "TEXT")]
     search: Option<String>,
     /// Only the first N by name [default: 100 in a table, or 20 with --gpus; all in JSON]

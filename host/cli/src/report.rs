@@ -17,6 +17,7 @@ use crate::{
 
 /// How many jobs or nodes a table shows unless told otherwise.
 pub(crate) const TABLE_ROWS: u32 = 100;
+const NAME_CHARS: usize = 48;
 const LAST_LINES: usize = 10;
 
 #[derive(Args)]
@@ -82,7 +83,7 @@ impl JobsCommand {
         let row = |job: &Job| {
             [
                 job.id.to_string(),
-                job.name.clone(),
+                heddle_describe::shortened(job.name.clone(), NAME_CHARS),
                 job.user.clone(),
                 job.queue.clone(),
                 job.state().name().into(),

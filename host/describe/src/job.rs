@@ -4,7 +4,7 @@ use heddle_core::units;
 use heddle_proto::{Attempt, Job, JobState, StageStatus, TaskCounts};
 use jiff::{Timestamp, tz::TimeZone};
 
-use crate::{joined, pairs, time};
+use crate::{joined, pairs, shortened, time};
 
 const COMMAND_CHARS: usize = 200;
 
@@ -51,11 +51,7 @@ pub fn needs(stage: &StageStatus) -> String {
 
 pub fn command(stage: &StageStatus) -> String {
     let quoter = shlex::Quoter::new().allow_nul(true);
-    let mut command = quoter.join(stage.command.iter().map(String::as_str)).unwrap_or_default();
-    if let Some((end, _)) = command.char_indices().nth(COMMAND_CHARS) {
-        command.replace_range(end.., "…");
-    }
-    command
+    shortened(quoter.join(stage.command.iter().map(String::as_str)).unwrap_or_default(), COMMAND_CHARS)
 }
 
 pub fn place(attempt: &Attempt) -> String {

@@ -44,3 +44,10 @@ pub fn elapsed(started: impl Into<Option<u64>>, ended: Option<u64>) -> String {
     let ended = ended.unwrap_or_else(|| Timestamp::now().as_millisecond() as u64);
     started.into().map(|started| units::duration(ended.saturating_sub(started))).unwrap_or_default()
 }
+
+pub fn shortened(mut text: String, chars: usize) -> String {
+    if let Some((end, _)) = text.char_indices().nth(chars) {
+        text.replace_range(end.., "…");
+    }
+    text
+}

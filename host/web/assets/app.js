@@ -52,8 +52,11 @@ function show(content, isNew) {
   if (isNew) {
     page.replaceChildren(content);
     page.focus({ preventScroll: true });
-    scrollTo(0, 0);
-    document.getElementById(location.hash.slice(1))?.scrollIntoView();
+    const { top = 0, link = "" } = history.state ?? {};
+    const row = page.querySelector(`a[data-row][href="${CSS.escape(link)}"]`);
+    if (row instanceof HTMLElement) row.focus({ preventScroll: true });
+    scrollTo(0, top);
+    if (!top) document.getElementById(location.hash.slice(1))?.scrollIntoView();
   } else {
     morph(page, content);
   }
@@ -122,6 +125,7 @@ async function arrive() {
 
 /** @param {string} address */
 function go(address) {
+  history.replaceState({ top: scrollY, link: address }, "");
   history.pushState(null, "", address);
   shown = "";
   void refresh();
@@ -139,8 +143,9 @@ function filter(form) {
 
 /** @param {HTMLFormElement} form @param {HTMLElement | null} button */
 async function post(form, button) {
-  const output = form.querySelector("output");
-  if (!output || output.ariaBusy || (form.dataset.confirm && !confirm(form.dataset.confirm))) return;
+  const output = form.querySelector("output") ?? document.getElementById("answer");
+  const question = button?.dataset.confirm;
+  if (!output || output.ariaBusy || (question && !confirm(question))) return;
   [output.textContent, output.className, output.ariaBusy] = ["Working…", "quiet", "true"];
   try {
     const url = button?.getAttribute("formaction") ?? form.action;
@@ -179,7 +184,12 @@ document.addEventListener("click", (event) => {
 document.addEventListener("keydown", (event) => {
   const { key, target } = event;
   if (!(target instanceof HTMLElement) || event.ctrlKey || event.metaKey || event.altKey) return;
-  if (target.matches("input, select, textarea")) return key === "Escape" ? target.blur() : undefined;
+  if (target.matches("input, select, textarea")) {
+    if (key !== "Escape") return;
+    // A search box would also empty itself.
+    event.preventDefault();
+    return target.blur();
+  }
   const rows = Array.from(page.querySelectorAll("a[data-row]"));
   const step = { j: 1, k: -1 }[key];
   const next = key === "/" ? page.querySelector("[type=search]") : step && rows[rows.indexOf(target) + step];

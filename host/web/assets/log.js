@@ -20,17 +20,25 @@ async function stream(pane, signal) {
   pane.dataset.empty = "Waiting for output…";
   const answer = await ask(pane.dataset.log ?? "", { signal });
   const reader = answer.body?.pipeThrough(new TextDecoderStream()).getReader();
-  let [text, isDue] = ["", false];
-  const draw = () => {
-    const isAtEnd = pane.scrollHeight - pane.scrollTop - pane.clientHeight < 24;
-    pane.textContent = asDrawn(text);
-    if (isAtEnd) pane.scrollTop = pane.scrollHeight;
-    isDue = false;
-  };
+  // Finished lines are only ever added to or dropped, so a selection in them lasts.
+  const open = document.createElement("span");
+  let [unfinished, kept] = ["", 0];
   for (let part = await reader?.read(); part?.value !== undefined; part = await reader?.read()) {
-    text = (text + part.value).slice(-KEPT_CHARACTERS);
-    if (!isDue) setTimeout(draw, 50);
-    isDue = true;
+    if (open.parentNode !== pane) pane.replaceChildren(open);
+    const isAtEnd = pane.scrollHeight - pane.scrollTop - pane.clientHeight < 24;
+    const text = unfinished + part.value;
+    const end = Math.max(text.lastIndexOf("\n") + 1, text.length - KEPT_CHARACTERS);
+    const lines = Object.assign(document.createElement("span"), { textContent: asDrawn(text.slice(0, end)) });
+    if (end > 0) open.before(lines);
+    unfinished = text.slice(end);
+    open.textContent = asDrawn(unfinished);
+    kept += lines.textContent.length;
+    while (kept > KEPT_CHARACTERS && pane.firstChild !== lines && pane.firstChild !== open) {
+      kept -= pane.firstChild?.textContent?.length ?? 0;
+      pane.firstChild?.remove();
+      pane.dataset.cut = "[earlier output is left out; `heddle logs` has it all]";
+    }
+    if (isAtEnd) pane.scrollTop = pane.scrollHeight;
   }
   pane.dataset.empty = "There is no output.";
 }

@@ -24,7 +24,7 @@ use axum::{
     response::{IntoResponse, Response},
     routing::{MethodRouter, get, post},
 };
-use heddle_proto::{Empty, Session};
+use heddle_proto::{Empty, Session, route::UNTOUCHED_HEADER};
 use tonic::Code;
 
 use crate::visit::{Refusal, Visit};
@@ -104,7 +104,7 @@ async fn metrics(visit: Visit) -> Result<impl IntoResponse, Refusal> {
     let text = match visit.reports().metrics(Empty {}).await {
         Ok(answer) => answer.into_inner().open_metrics,
         // A standby cannot check a token, and has only this to say.
-        Err(status) if status.code() == Code::Unavailable => {
+        Err(status) if status.metadata().contains_key(UNTOUCHED_HEADER) => {
             "# TYPE heddle_leading gauge\nheddle_leading 0\n# EOF\n".into()
         }
         Err(status) if status.code() == Code::Unauthenticated => {

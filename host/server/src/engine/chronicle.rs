@@ -9,6 +9,7 @@ use tokio::sync::watch;
 
 use super::{
     Engine,
+    nodes::state_of,
     sampler::{BUCKETS, Sampler},
 };
 use crate::store::{self, events::Subject, read};
@@ -17,6 +18,8 @@ pub(super) struct Chronicle {
     pub(super) sampler: Sampler,
     /// Each node's state as last recorded.
     nodes: FxHashMap<NodeId, &'static str>,
+    /// Those whose last task has ended in this batch, and which may thereby be drained.
+    emptied: Vec<NodeId>,
     /// The id of the last event that is committed.
     news: watch::Sender<u64>,
 }
@@ -25,7 +28,8 @@ impl Chronicle {
     pub(super) fn new(cluster: &heddle_core::Cluster) -> Self {
         Self {
             sampler: Sampler::new(cluster.now(), &cluster.gauges()),
-            nodes: cluster.nodes().iter().map(|node| (node.id(), node.state().into())).collect(),
+            nodes: cluster.nodes().iter().map(|node| (node.id(), state_of(node))).collect(),
+            emptied: Vec::new(),
             news: watch::Sender::new(0),
         }
     }
@@ -62,7 +66,7 @@ impl Engine {
         self.store.save_event(self.now(), kind, Subject::Setting { name, by }, Some(detail))
     }
 
-    pub(super) fn chronicle_effect(&self, effect: &Effect) -> store::Result<()> {
+    pub(super) fn chronicle_effect(&mut self, effect: &Effect) -> store::Result<()> {
         match effect {
             Effect::JobStarted { job, submitted } => {
                 self.meters.job_waits.observe((self.now() - submitted) as f64 / 1e3);
@@ -71,11 +75,14 @@ impl Engine {
             Effect::JobEnded { job, verdict, .. } => {
                 let state = read::outcome(verdict.clone()).0.name();
                 self.meters.jobs_ended.count(state);
-                self.job_event(*job, &["job-", state].concat(), None)
+                let reason = verdict.as_ref().map(|_| read::reason(self.store.db(), *job)).transpose()?;
+                self.job_event(*job, &["job-", state].concat(), reason.flatten().as_deref())
             }
             Effect::Ended { attempt, ending, .. } => {
                 let outcome = <&str>::from(ending.outcome);
                 self.meters.attempts_ended.count(outcome);
+                let node = self.cluster.node(attempt.node);
+                self.chronicle.emptied.extend(node.filter(|node| state_of(node) == "drained").map(|node| node.id()));
                 if let Outcome::Succeeded | Outcome::Superseded | Outcome::Cancelled =
                     ending.outcome
                 {
@@ -83,7 +90,7 @@ impl Engine {
                 }
                 let task =
                     read::stage(self.store.db(), attempt.ask)?.name_of_task(attempt.task.index);
-                let node = self.cluster.node(attempt.node).map_or("", |node| &node.spec().name);
+                let node = node.map_or("", |node| &node.spec().name);
                 let detail =
                     format!("{task} {ending} (attempt {} on {node})", attempt.task.attempt);
                 self.job_event(attempt.ask.job(), &["task-", outcome].concat(), Some(&detail))
@@ -95,8 +102,9 @@ impl Engine {
     /// Call last in a batch.
     pub(super) fn chronicle_batch(&mut self, changed: &BTreeSet<NodeId>) -> store::Result<()> {
         let now = self.now();
-        for node in changed.iter().filter_map(|&id| self.cluster.node(id)) {
-            let state = node.state().into();
+        let emptied = std::mem::take(&mut self.chronicle.emptied);
+        for node in changed.iter().chain(&emptied).filter_map(|&id| self.cluster.node(id)) {
+            let state = state_of(node);
             if self.chronicle.nodes.insert(node.id(), state) != Some(state) {
                 let note =
                     self.agents.records.get(&node.id()).and_then(|r| r.drain_note.as_deref());

@@ -8,7 +8,7 @@ use heddle_proto as proto;
 use super::Engine;
 use crate::{Error, spec, store::NodeRecord};
 
-fn state_of(node: &Node) -> &'static str {
+pub(super) fn state_of(node: &Node) -> &'static str {
     match node.state() {
         NodeState::Draining if node.attempts().len() == 0 => "drained",
         state => state.into(),
@@ -16,22 +16,22 @@ fn state_of(node: &Node) -> &'static str {
 }
 
 fn passes(node: &Node, filter: &proto::NodeFilter) -> bool {
-    let (spec, word) = (node.spec(), filter.search.as_bytes());
+    let spec = node.spec();
     let is_in_state = filter.state.as_deref().is_none_or(|wanted| match wanted {
         "troubled" => {
             node.state() != NodeState::Ready || spec.gpus.iter().any(|gpu| gpu.fault.is_some())
         }
         _ => wanted == state_of(node) || wanted == <&str>::from(node.state()),
     });
-    let labels = spec.labels.iter().map(|(_, value)| value);
-    let mut texts = [&spec.name, &spec.rack]
-        .into_iter()
-        .chain(labels)
-        .chain(spec.gpus.first().map(|gpu| &gpu.model));
-    let has_word = |text: &Name| {
-        text.as_bytes().windows(word.len()).any(|part| part.eq_ignore_ascii_case(word))
+    let is_found = |word: &str| {
+        let has = |text: &Name, part: &str| {
+            part.is_empty() || text.as_bytes().windows(part.len()).any(|own| own.eq_ignore_ascii_case(part.as_bytes()))
+        };
+        let (key, value) = word.split_once('=').unwrap_or(("", word));
+        [&spec.name, &spec.rack].into_iter().chain(spec.gpus.first().map(|gpu| &gpu.model)).any(|text| has(text, word))
+            || spec.labels.iter().any(|(own, text)| has(own, word) || has(own, key) && has(text, value))
     };
-    is_in_state && (word.is_empty() || texts.any(has_word))
+    is_in_state && filter.search.split_whitespace().all(is_found)
 }
 
 impl Engine {

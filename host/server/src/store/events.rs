@@ -25,8 +25,7 @@ pub(crate) enum Subject<'a> {
 macro_rules! events {
     ($table:literal, $rest:literal) => {
         concat!(
-            "SELECT e.id, at, kind, job, coalesce(e.name, jobs.name), coalesce(actor, owner), queue,
-                coalesce(detail, CASE WHEN kind IN ('job-failed', 'job-cancelled') THEN reason END)
+            "SELECT e.id, at, kind, job, coalesce(e.name, jobs.name), coalesce(actor, owner), queue, detail
              FROM ",
             $table,
             " AS e LEFT JOIN jobs ON jobs.id = job ",

@@ -17,6 +17,11 @@ use crate::Error;
 /// One page looks at no more than this, so that a search holds no snapshot for long.
 const ROWS_FOR_A_PAGE: u64 = 50_000;
 
+/// Letter by letter, since a whole word's case can depend on where it ends.
+fn folded(text: &str) -> String {
+    text.chars().flat_map(char::to_lowercase).collect()
+}
+
 /// What a filter looks at.
 pub(super) struct Entry {
     pub(super) id: u64,
@@ -45,7 +50,7 @@ impl Entry {
     pub(super) fn text(&self) -> String {
         let mut text = [&*self.name, &self.user].join("\n");
         self.labels.iter().for_each(|(key, value)| text.extend(["\n", key, "=", value]));
-        text.to_lowercase()
+        folded(&text)
     }
 
     /// Its own and those above it, but for the root.
@@ -97,7 +102,7 @@ impl Listing {
         let mut filter = request.filter.unwrap_or_default();
         SpecError::count("length of the search", filter.search.len(), 0, limits::TEXT)?;
         SpecError::count("states to list", filter.states.len(), 0, limits::ENTRIES)?;
-        filter.search = filter.search.to_lowercase();
+        filter.search = folded(&filter.search);
         filter.queue = filter.queue.filter(|queue| queue != ROOT_QUEUE);
         let scope = match &filter.states[..] {
             [] if request.include_ended => Scope::All,

@@ -28,6 +28,10 @@ pub(crate) fn owner(db: &Db, id: JobId) -> Result<String, Error> {
     job_row(db, id, |row| row.get("owner"))
 }
 
+pub(crate) fn reason(db: &Db, id: JobId) -> Result<Option<String>> {
+    db.value("SELECT reason FROM jobs WHERE id = ?", params![id.0])
+}
+
 pub(crate) fn job_with_key(db: &Db, user: &str, key: &str) -> Result<Option<JobId>> {
     let sql = "SELECT id FROM jobs WHERE owner = ? AND key = ?";
     db.one(sql, params![user, key], |row| row.at(0).map(JobId))
