@@ -101,6 +101,7 @@ impl Browser {
         let resize =
             |height| self.runtime.block_on(self.client.set_window_size(width, height)).unwrap();
         resize(900);
+        until(|| self.run("return innerWidth") == width);
         let sizes = self.run("const e = document.documentElement; return [e.scrollWidth, innerWidth, e.offsetHeight + outerHeight - innerHeight]");
         assert_eq!([&sizes[0], &sizes[1]], [width, width], "{name}");
         if let Some(folder) = std::env::var_os("HEDDLE_SCREENSHOTS") {

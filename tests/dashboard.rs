@@ -110,7 +110,9 @@ fn an_administrator_compares_uploads_swaps_and_rolls_back() {
     browser.agree();
     browser.sees("h1", "Policy fifo");
     // The form follows a change that was made elsewhere.
-    until(|| browser.run("return document.querySelector('[name=policy]:checked')?.value") == "fifo");
+    until(|| {
+        browser.run("return document.querySelector('[name=policy]:checked')?.value") == "fifo"
+    });
     browser.press("1");
     browser.sees(".changes", "faulty failed, and backfill with late took over");
     assert_eq!(browser.run("return document.querySelectorAll('.plot.cpu .mark').length"), 4);

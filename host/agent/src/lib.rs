@@ -23,7 +23,6 @@ mod users;
 
 use std::{
     collections::BTreeMap,
-    convert::Infallible,
     io,
     path::{Path, PathBuf},
     time::Duration,
@@ -89,7 +88,7 @@ pub async fn run(
     home: &Path,
     options: Options,
     invitation: Option<Ticket>,
-) -> Result<Infallible, AgentError> {
+) -> Result<!, AgentError> {
     processes::check_kernel().map_err(AgentError::Machine)?;
     let folder = folder::Folder::open(home, &options.name)?;
     let member = Member::open(&folder.root, &options.name, false, invitation)

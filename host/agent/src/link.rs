@@ -1,7 +1,6 @@
 //! The agent's connection to its host, made again whenever it breaks.
 
 use std::{
-    convert::Infallible,
     ffi::OsStr,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
@@ -108,7 +107,7 @@ impl Link {
         }
     }
 
-    pub(crate) async fn run(mut self) -> Result<Infallible, AgentError> {
+    pub(crate) async fn run(mut self) -> Result<!, AgentError> {
         loop {
             let Err(status) = self.attach().await;
             let cause = route::explain(&status);
@@ -131,7 +130,7 @@ impl Link {
         }
     }
 
-    async fn attach(&mut self) -> Result<Infallible, Status> {
+    async fn attach(&mut self) -> Result<!, Status> {
         let unusable = |cause| Status::resource_exhausted(self.folder.error(cause).to_string());
         self.folder.check().map_err(unusable)?;
         let (link, mut hosts) = match &mut self.member {

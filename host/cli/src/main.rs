@@ -152,7 +152,8 @@ async fn dispatch(Cli { json, command }: Cli) -> Result<ExitCode> {
             let mut script = Vec::new();
             let all = Cli::command();
             let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
-            let mut root = clap::Command::new("heddle").args(all.get_arguments().cloned()).subcommands(shown);
+            let mut root =
+                clap::Command::new("heddle").args(all.get_arguments().cloned()).subcommands(shown);
             clap_complete::generate(shell, &mut root, "heddle", &mut script);
             terminal::print(String::from_utf8_lossy(&script))
         }

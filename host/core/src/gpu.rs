@@ -59,7 +59,7 @@ pub(crate) fn best_connected(gpus: &[Gpu], free: &[u16], count: usize) -> Device
     };
     let pull = |gpu: u16, set: &[u16]| set.iter().map(|&other| link(gpu, other)).sum::<i64>();
     let grow = |&first: &u16| {
-        let mut set = Devices::from_slice(&[first]);
+        let mut set = Devices::from([first]);
         while set.len() < count {
             let rest = free.iter().copied().filter(|gpu| !set.contains(gpu));
             let Some(next) = rest.min_by_key(|&gpu| -pull(gpu, &set)) else { break };

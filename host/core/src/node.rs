@@ -189,7 +189,7 @@ pub struct Node {
     pub(crate) kind: u32,
     /// What packing last worked out about it, and when.
     pub(crate) welcome: Cell<(u64, u64)>,
-    pub(crate) pools: SmallVec<[PoolId; 4]>,
+    pub(crate) pools: SmallVec<PoolId, 4>,
     /// It came back too small for its running tasks, the one lawful way to be overdrawn.
     pub(crate) shrunk: bool,
 }

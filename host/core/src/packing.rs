@@ -45,7 +45,7 @@ pub(crate) struct Mix {
 struct Free {
     cpu_millis: i64,
     memory_mib: i64,
-    gpus: SmallVec<[(i32, i32); 8]>,
+    gpus: SmallVec<(i32, i32), 8>,
 }
 
 impl Free {
@@ -188,9 +188,8 @@ impl Mix {
         let mut devices: Devices = room.open_gpus(each).collect();
         devices.sort_by_key(amount);
         devices.dedup_by_key(|device| amount(device));
-        let losses = devices
-            .iter()
-            .map(|device| (loss(amount(device)), Some(Devices::from_slice(&[*device]))));
+        let losses =
+            devices.iter().map(|device| (loss(amount(device)), Some(Devices::from([*device]))));
         losses.min_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or((f32::MAX, None))
     }
 }

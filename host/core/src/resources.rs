@@ -10,7 +10,7 @@ use crate::{Gpu, Name, NodeSpec, gpu::best_connected, units};
 pub const WHOLE_GPU: u64 = 1_000;
 
 /// Positions in a node's list of GPUs.
-pub type Devices = SmallVec<[u16; 8]>;
+pub type Devices = SmallVec<u16, 8>;
 
 /// Whole numbers throughout, so that shares add up exactly.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
@@ -73,7 +73,7 @@ impl fmt::Display for Resources {
 pub(crate) struct Room {
     pub(crate) cpu_millis: i64,
     pub(crate) memory_mib: i64,
-    pub(crate) gpus: SmallVec<[i32; 8]>,
+    pub(crate) gpus: SmallVec<i32, 8>,
     /// What each of those is, if the node said.
     described: Option<Arc<[Gpu]>>,
     other: Vec<(Name, i64)>,
@@ -86,9 +86,11 @@ impl Room {
             cpu_millis: capacity.cpu_millis as i64,
             memory_mib: capacity.memory_mib as i64,
             gpus: match gpus.is_empty() {
-                true => {
-                    smallvec::smallvec![WHOLE_GPU as i32; (capacity.gpu_millis / WHOLE_GPU) as usize]
-                }
+                true => std::iter::repeat_n(
+                    WHOLE_GPU as i32,
+                    (capacity.gpu_millis / WHOLE_GPU) as usize,
+                )
+                .collect(),
                 false => gpus.iter().map(whole).collect(),
             },
             described: (!gpus.is_empty()).then(|| gpus.clone()),

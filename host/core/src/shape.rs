@@ -78,7 +78,7 @@ impl Need {
 /// Every node with room for the shape is among `nodes`, or has gained room since `growth`.
 /// On a full cluster this makes a search cost what changed.
 struct Shortlist {
-    nodes: SmallVec<[NodeId; FEW]>,
+    nodes: SmallVec<NodeId, FEW>,
     growth: u64,
 }
 

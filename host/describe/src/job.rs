@@ -51,7 +51,10 @@ pub fn needs(stage: &StageStatus) -> String {
 
 pub fn command(stage: &StageStatus) -> String {
     let quoter = shlex::Quoter::new().allow_nul(true);
-    shortened(quoter.join(stage.command.iter().map(String::as_str)).unwrap_or_default(), COMMAND_CHARS)
+    shortened(
+        quoter.join(stage.command.iter().map(String::as_str)).unwrap_or_default(),
+        COMMAND_CHARS,
+    )
 }
 
 pub fn place(attempt: &Attempt) -> String {

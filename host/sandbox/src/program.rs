@@ -201,7 +201,8 @@ impl Program {
 /// Wraps a module that was built with wit-bindgen as a component. One that calls WASI 0.1, as C's
 /// library does, gets the adapter to 0.2.
 pub fn make_component(module: &[u8]) -> Result<Vec<u8>, LoadError> {
-    let encoder = wit_component::ComponentEncoder::default().validate(true).module(module);
+    let mut encoder = wit_component::ComponentEncoder::default();
+    let encoder = encoder.validate(true).module(module);
     let component = encoder.and_then(|encoder| encoder.adapter(ADAPTER_NAME, ADAPTER)?.encode());
     component.map_err(|error| LoadError::NotPolicy(format!("{error:#}")))
 }

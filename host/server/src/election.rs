@@ -2,7 +2,6 @@
 
 use std::{
     collections::HashSet,
-    convert::Infallible,
     sync::{Arc, Mutex, PoisonError},
     time::Duration,
 };
@@ -73,7 +72,7 @@ async fn contend(
     setup: &Setup,
     news: &watch::Sender<Standing>,
     resignation: &Notify,
-) -> Result<Infallible, Error> {
+) -> Result<!, Error> {
     let held = Held(Mutex::new(lease).into());
     let (mut trusted_until, mut cause) = (Instant::now() + LEASE, None);
     loop {
@@ -117,7 +116,7 @@ async fn act(
     setup: &Arc<Setup>,
     role: &watch::Sender<Role>,
     resignation: &Notify,
-) -> Result<Infallible, HostError> {
+) -> Result<!, HostError> {
     match standing {
         None => {}
         Some(Err(cause)) => refuse_work(cause, role),

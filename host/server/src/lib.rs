@@ -24,6 +24,7 @@ use std::{fs::File, io, path::Path, sync::Arc, time::Duration};
 pub use access::RequestLimits;
 pub use config::{Config, queue_toml};
 pub use error::Error;
+use futures_util::future::OptionFuture;
 use heddle_proto::{SetPolicyRequest, folder};
 use heddle_sandbox::Sandbox;
 pub use login::relay;
@@ -156,7 +157,7 @@ impl Host {
         }
         .unzip();
         let mut web = match dashboard {
-            Some(dashboard) => Some(WebPort::open(dashboard, &config.web).await?),
+            Some(dashboard) => WebPort::open(dashboard, &config.web).await?,
             None => None,
         };
         let uncertified = web.as_mut().filter(|web| web.needs_certificate());
@@ -224,15 +225,13 @@ impl Host {
                 }
             }
         };
-        let network = async {
-            let (listener, tls) = self.network?;
-            Some(door.serve_network(listener, tls).await)
-        };
+        let network = OptionFuture::from(self.network.map(|port| door.serve_network(port)));
+        let web = OptionFuture::from(self.web.map(|port| door.serve_web(port)));
         tokio::select! {
             error = govern => error,
-            never = door.serve_local(self.local) => match never {},
-            Some(never) = network => match never {},
-            Some(never) = async { Some(door.serve_web(self.web?).await) } => match never {},
+            never = door.serve_local(self.local) => never,
+            Some(never) = network => never,
+            Some(never) = web => never,
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The relay of a login node. It stands where a host's socket would, so users there need no token.
 
-use std::{convert::Infallible, path::Path, sync::Arc, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use heddle_proto::{
     folder,
@@ -18,11 +18,7 @@ use crate::{
 const RETRY: Duration = Duration::from_millis(200);
 
 /// Serves every user of this machine for good, through the hosts' restarts.
-pub async fn relay(
-    home: &Path,
-    name: &str,
-    invitation: Option<Ticket>,
-) -> Result<Infallible, HostError> {
+pub async fn relay(home: &Path, name: &str, invitation: Option<Ticket>) -> Result<!, HostError> {
     let _lock = crate::lock(home)?;
     let io_error = |cause| HostError::folder(home, cause);
     let own = home.join("relay");

@@ -67,7 +67,9 @@ pub(crate) async fn page(
     // The default must not move while the job runs, or the output would jump from task to task.
     let failed =
         detail.attempts.iter().find(|attempt| job.ended.is_some() && attempt.state == "failed");
-    if let Some(failed) = failed.filter(|_| choice.stage.is_none() && choice.task.is_none() && job.reason.is_some()) {
+    if let Some(failed) =
+        failed.filter(|_| choice.stage.is_none() && choice.task.is_none() && job.reason.is_some())
+    {
         (choice.stage, choice.task) = (Some(failed.stage.clone()), Some(failed.task));
     }
     choice.stage = choice.stage.or_else(|| Some(detail.stages.first()?.name.clone()));

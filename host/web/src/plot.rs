@@ -74,7 +74,9 @@ impl Plot {
         let (line, now) = (steps(value), samples.last().copied().unwrap_or_default());
         let aside = match capacity.map(|capacity| capacity(&now)) {
             None => String::new(),
-            Some(all) if all == 0.0 || all < value(&now) => format!("booked; ready nodes have {}", show(all)),
+            Some(all) if all == 0.0 || all < value(&now) => {
+                format!("booked; ready nodes have {}", show(all))
+            }
             Some(all) => format!("of {} booked, {:.0}%", show(all), percent(value(&now), all)),
         };
         Self {

@@ -195,7 +195,7 @@ impl Cluster {
             (Target::On { node, gpus }, _) => {
                 let (count, devices) = pin(shape, fleet, claim, *node, gpus)?;
                 pinned = devices;
-                smallvec::smallvec![(*node, count.min(wanted))]
+                [(*node, count.min(wanted))].into()
             }
             (Target::Pack, _) => return self.pack_all(ask, id, claim, wanted, Waits::default()),
             (Target::Near(waits), _) => return self.pack_all(ask, id, claim, wanted, *waits),
@@ -223,7 +223,7 @@ impl Cluster {
             let before = started.len();
             for (node, count) in allotment {
                 let mut gpus = self.gpus_for_members(id, claim, node, count).into_iter();
-                let mut next_gpu = || gpus.next().map(|gpu| Devices::from_slice(&[gpu]));
+                let mut next_gpu = || gpus.next().map(|gpu| Devices::from([gpu]));
                 started.extend(
                     (0..count).filter_map(|_| self.start_on(ask, id, claim, node, next_gpu())),
                 );

@@ -17,7 +17,7 @@ use crate::{
 const NODES_WEIGHED: usize = 8;
 
 /// How many tasks go on which node.
-pub(super) type Allotment = SmallVec<[(NodeId, u32); 2]>;
+pub(super) type Allotment = SmallVec<(NodeId, u32), 2>;
 
 /// A node for each task.
 pub(super) fn each_task(allotment: Allotment) -> impl Iterator<Item = NodeId> {
@@ -126,7 +126,7 @@ pub(super) fn pack(
 
 /// Of the first few unlike nodes that have room, the one whose GPUs lose least.
 fn cheapest<'f>(shape: &mut Shape, fleet: &'f Fleet, claim: Claim<'_>, first: &'f Node) -> NodeId {
-    let mut found = SmallVec::<[&Node; NODES_WEIGHED]>::from_slice(&[first]);
+    let mut found = SmallVec::<&Node, NODES_WEIGHED>::from([first]);
     shape.search(fleet, Order::FullestUnlike, |shape, node| {
         let is_new = found.iter().all(|other| !other.rank.is_level_with(node.rank));
         if is_new && claim.slots(shape, node) > 0 {

@@ -75,14 +75,17 @@ impl Engine {
             Effect::JobEnded { job, verdict, .. } => {
                 let state = read::outcome(verdict.clone()).0.name();
                 self.meters.jobs_ended.count(state);
-                let reason = verdict.as_ref().map(|_| read::reason(self.store.db(), *job)).transpose()?;
+                let reason =
+                    verdict.as_ref().map(|_| read::reason(self.store.db(), *job)).transpose()?;
                 self.job_event(*job, &["job-", state].concat(), reason.flatten().as_deref())
             }
             Effect::Ended { attempt, ending, .. } => {
                 let outcome = <&str>::from(ending.outcome);
                 self.meters.attempts_ended.count(outcome);
                 let node = self.cluster.node(attempt.node);
-                self.chronicle.emptied.extend(node.filter(|node| state_of(node) == "drained").map(|node| node.id()));
+                self.chronicle
+                    .emptied
+                    .extend(node.filter(|node| state_of(node) == "drained").map(|node| node.id()));
                 if let Outcome::Succeeded | Outcome::Superseded | Outcome::Cancelled =
                     ending.outcome
                 {

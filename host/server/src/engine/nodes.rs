@@ -25,11 +25,21 @@ fn passes(node: &Node, filter: &proto::NodeFilter) -> bool {
     });
     let is_found = |word: &str| {
         let has = |text: &Name, part: &str| {
-            part.is_empty() || text.as_bytes().windows(part.len()).any(|own| own.eq_ignore_ascii_case(part.as_bytes()))
+            part.is_empty()
+                || text
+                    .as_bytes()
+                    .windows(part.len())
+                    .any(|own| own.eq_ignore_ascii_case(part.as_bytes()))
         };
         let (key, value) = word.split_once('=').unwrap_or(("", word));
-        [&spec.name, &spec.rack].into_iter().chain(spec.gpus.first().map(|gpu| &gpu.model)).any(|text| has(text, word))
-            || spec.labels.iter().any(|(own, text)| has(own, word) || has(own, key) && has(text, value))
+        [&spec.name, &spec.rack]
+            .into_iter()
+            .chain(spec.gpus.first().map(|gpu| &gpu.model))
+            .any(|text| has(text, word))
+            || spec
+                .labels
+                .iter()
+                .any(|(own, text)| has(own, word) || has(own, key) && has(text, value))
     };
     is_in_state && filter.search.split_whitespace().all(is_found)
 }

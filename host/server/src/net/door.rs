@@ -2,7 +2,6 @@
 
 use std::{
     collections::HashMap,
-    convert::Infallible,
     fs, io,
     net::IpAddr,
     os::unix::fs::PermissionsExt,
@@ -153,7 +152,7 @@ impl Door {
         });
     }
 
-    pub(crate) async fn serve_local(&self, listener: UnixListener) -> Infallible {
+    pub(crate) async fn serve_local(&self, listener: UnixListener) -> ! {
         loop {
             let silence = self.silence;
             match listener
@@ -173,7 +172,7 @@ impl Door {
         &self,
         listener: TcpListener,
         serve: impl FnOnce(TcpStream, Role, Arc<Peer>) -> F + Clone + Send + 'static,
-    ) -> Infallible
+    ) -> !
     where
         F: Future<Output = io::Result<()>> + Send,
     {
@@ -190,7 +189,7 @@ impl Door {
         }
     }
 
-    pub(crate) async fn serve_network(&self, listener: TcpListener, tls: Tls) -> Infallible {
+    pub(crate) async fn serve_network(&self, (listener, tls): (TcpListener, Tls)) -> ! {
         let (tls, silence) = (Arc::new(tls), self.silence);
         self.serve_tcp(listener, move |stream, role, peer| {
             shake_hands(stream, tls, role, peer, silence)
@@ -198,7 +197,7 @@ impl Door {
         .await
     }
 
-    pub(crate) async fn serve_web(&self, WebPort { listener, site, .. }: WebPort) -> Infallible {
+    pub(crate) async fn serve_web(&self, WebPort { listener, site, .. }: WebPort) -> ! {
         self.serve_tcp(listener, move |stream, role, peer| site.serve(stream, role, peer)).await
     }
 }
@@ -230,7 +229,7 @@ async fn converse(
     let service = service_fn(move |request: http::Request<_>| {
         let (role, peer) = (role.clone(), peer.clone());
         async move {
-            Ok::<_, Infallible>(
+            Ok::<_, !>(
                 answer(role, &peer, request.map(Body::new))
                     .await
                     .unwrap_or_else(tonic::Status::into_http),

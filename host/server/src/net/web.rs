@@ -1,7 +1,6 @@
 //! The dashboard's port. Its pages know the cluster only through [`Api`], so the gate sees their every call.
 
 use std::{
-    convert::Infallible,
     fs, io,
     path::{Path, PathBuf},
     pin::Pin,
@@ -60,10 +59,10 @@ pub struct Api {
 
 impl tower::Service<Request> for Api {
     type Response = Response;
-    type Error = Infallible;
-    type Future = Pin<Box<dyn Future<Output = Result<Response, Infallible>> + Send>>;
+    type Error = !;
+    type Future = Pin<Box<dyn Future<Output = Result<Response, !>> + Send>>;
 
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), !>> {
         Poll::Ready(Ok(()))
     }
 
@@ -107,10 +106,11 @@ fn own_certificate(config: &WebConfig) -> Result<Option<TlsAcceptor>, String> {
 }
 
 impl WebPort {
+    /// `None` if no address was asked for and loopback is down: jobs run without a dashboard.
     pub(crate) async fn open(
         Dashboard { address, pages }: Dashboard,
         config: &WebConfig,
-    ) -> Result<Self, HostError> {
+    ) -> Result<Option<Self>, HostError> {
         let tls = own_certificate(config).map_err(HostError::Web)?;
         if config
             .url
@@ -123,11 +123,17 @@ impl WebPort {
             Some(address) => crate::listen(address, None).await?,
             None => match crate::listen(format!("127.0.0.1:{WEB_PORT}"), None).await {
                 Ok(usual) => usual,
-                Err(_) => crate::listen("127.0.0.1:0".into(), None).await?,
+                Err(_) => match crate::listen("127.0.0.1:0".into(), None).await {
+                    Ok(any) => any,
+                    Err(error) => {
+                        tracing::warn!(%error, "going without a dashboard");
+                        return Ok(None);
+                    }
+                },
             },
         };
         let is_loopback = listener.local_addr().is_ok_and(|own| own.ip().is_loopback());
-        Ok(Self { listener, site: Site { tls, pages }, address, is_loopback })
+        Ok(Some(Self { listener, site: Site { tls, pages }, address, is_loopback }))
     }
 
     pub(crate) fn needs_certificate(&self) -> bool {

@@ -18,7 +18,7 @@ use crate::Error;
 const ROWS_FOR_A_PAGE: u64 = 50_000;
 
 /// Letter by letter, since a whole word's case can depend on where it ends.
-fn folded(text: &str) -> String {
+pub(super) fn folded(text: &str) -> String {
     text.chars().flat_map(char::to_lowercase).collect()
 }
 
@@ -67,8 +67,8 @@ pub(super) enum Scope {
     All,
 }
 
-/// Newest first.
-pub(super) fn entries(db: &Db, scope: Scope, before: u64, limit: u64) -> Result<Vec<Entry>> {
+/// As many as a block has, newest first.
+pub(super) fn entries(db: &Db, scope: Scope, before: u64) -> Result<Vec<Entry>> {
     macro_rules! select {
         ($scope:literal) => {
             concat!(
@@ -83,7 +83,7 @@ pub(super) fn entries(db: &Db, scope: Scope, before: u64, limit: u64) -> Result<
         Scope::Live => select!("ended IS NULL AND"),
         Scope::All => select!(""),
     };
-    db.all(sql, params![before, limit], Entry::read)
+    db.all(sql, params![before, BLOCK], Entry::read)
 }
 
 pub(crate) struct Listing {
@@ -145,7 +145,7 @@ impl Listing {
                     }
                     looked_at += BLOCK;
                     self.before = self.sieve.skip(self.before, &self.needs);
-                    batch = entries(db, self.scope, self.before, BLOCK)?.into_iter();
+                    batch = entries(db, self.scope, self.before)?.into_iter();
                     self.left *= u64::from(batch.len() > 0);
                     continue;
                 };

@@ -251,8 +251,8 @@ pub(crate) fn detail(
         let sql = "SELECT * FROM attempts WHERE ask = ? AND task = ? AND number = ?";
         db.all(sql, params![ask.0, task.index, task.attempt], &mut add)?;
     }
-    let sql = "SELECT * FROM attempts WHERE (ask, task, number) IN (SELECT ask, task, number FROM attempts
-        WHERE ask >= ? AND ask < ? AND outcome != 'succeeded' ORDER BY ask, task, number LIMIT ?)";
+    let sql = "SELECT * FROM attempts WHERE ask >= ? AND ask < ? AND outcome != 'succeeded'
+        ORDER BY ask, task, number LIMIT ?";
     db.all(sql, params![first, end, wanted], &mut add)?;
     let sql =
         "SELECT * FROM attempts WHERE ask >= ? AND ask < ? ORDER BY ask, task, number LIMIT ?";

@@ -20,7 +20,7 @@ fn malformed(error: csv::Error) -> ReadError {
 impl<'a> Table<'a> {
     /// `None` unless the first line that is not a comment names each of the columns.
     pub(super) fn with(text: &'a str, columns: &[&str]) -> Option<Self> {
-        [b',', b';', b'\t'].into_iter().find_map(|delimiter| {
+        (*b",;\t").into_iter().find_map(|delimiter| {
             let mut builder = csv::ReaderBuilder::new();
             builder.delimiter(delimiter).trim(csv::Trim::All).comment(Some(b'#')).flexible(true);
             let mut reader = builder.from_reader(text.as_bytes());
