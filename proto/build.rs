@@ -2,16 +2,17 @@
 
 use std::error::Error;
 
-const FILES: [&str; 7] = ["job", "client", "report", "access", "master", "agent", "supervisor"];
+const FILES: [&str; 8] =
+    ["job", "client", "report", "access", "master", "tunnel", "agent", "supervisor"];
 
 const REPORTS: &str = "Resources Gpu TaskCounts Job StageStatus Attempt JobDetail Node JobEnd \
     Explanation PolicySetting PolicyInfo PolicyFault HeldJob CallTimes PolicyStatus Swap SubmitResponse \
     Queue QueueChanges QueueFile Identity Token NewToken AuditEntry MasterStatus MasterContact \
-    Holder PolicyChange Event UsageRow UsageReport SignInLink Session";
+    TaskCount Holder PolicyChange Event UsageRow UsageReport SignInLink Session";
 const STATES: &str = "Job.state StageStatus.state JobEnd.state Explanation.state";
 const TIMES: &str = "Job.submitted Job.started Job.ended Job.deadline Attempt.started \
     Attempt.ended PolicyFault.at PolicyStatus.since Token.created Token.expires AuditEntry.at \
-    Holder.started PolicyChange.at Event.at UsageReport.since UsageReport.until SignInLink.expires";
+    Job.not_before Explanation.expected_start Holder.started PolicyChange.at Event.at UsageReport.since UsageReport.until SignInLink.expires";
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=heddle");

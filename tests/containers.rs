@@ -13,7 +13,7 @@ use std::{
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::site::*;
+use crate::{site::*, terminal::Terminal};
 
 const IMAGE: &str = "--image localhost/busybox";
 /// Shell that waits for [`Site::release`], and not for ever.
@@ -369,4 +369,31 @@ fn staged_files_are_in_a_container_wherever_it_runs() {
         dock.site.run(&format!("{IMAGE} --file data=x --cwd ."), "cat $HEDDLE_FILES/x"),
         "staged"
     );
+}
+
+#[test]
+fn a_container_has_input_a_terminal_visitors_and_its_warning() {
+    let Some(dock) = Dock::new() else { return };
+    let site = &dock.site;
+    let piped = through(
+        &words(r#"sh -c 'echo given | "$@"' sh"#),
+        site.command(&format!("run {IMAGE} -- cat")),
+    );
+    assert_eq!(ok(piped), "given\n");
+    Terminal::new(site.command(&format!("run {IMAGE} --pty -- sh"))).try_out_shell();
+
+    let id = site.ok(&format!(
+        "submit {IMAGE} --env OWN=mine -- sh -c 'touch /dev/shm/inside began; {WAIT}'"
+    ));
+    until(|| site.path("began").exists());
+    assert_eq!(site.ok(&format!("exec {id} -- sh -c 'echo $OWN $(ls /dev/shm)'")), "mine inside\n");
+    Terminal::new(site.command(&format!("exec {id} --pty -- sh"))).try_out_shell();
+    site.ok(&format!("cancel {id}"));
+
+    let script = format!("trap \"echo warned; exit\" USR1; {WAIT}");
+    assert_eq!(
+        site.ok(&format!("run {IMAGE} --time-limit 1m --signal USR1@55s -- sh -c '{script}'")),
+        "warned\n"
+    );
+    until(|| dock.podman_ok("ps --all --quiet").is_empty());
 }

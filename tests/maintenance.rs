@@ -160,3 +160,75 @@ fn a_task_runs_on_through_an_upgrade_of_its_agent() {
     assert_eq!((output.status.code(), &*text(&output.stdout)), (Some(7), "mark\n"));
     site.assert_marks("marks", ["mark"]);
 }
+
+#[test]
+fn a_failing_health_check_drains_its_node_until_it_passes() {
+    let mut site = Site::host("");
+    site.fails("agent --health missing", "cannot run");
+    site.write("check", "#!/bin/sh\n[ -e well ] || { echo checking; echo 'disk full'; exit 1; }");
+    std::fs::set_permissions(
+        site.path("check"),
+        std::os::unix::fs::PermissionsExt::from_mode(0o755),
+    )
+    .unwrap();
+    let id = site.submit("", "true");
+    site.start("a", site.command("agent --name a --health check --health-every 100ms"));
+    site.until_node("a", "drained");
+    assert_eq!(
+        [&site.node()["drain_note"], &site.show(id)["state"]],
+        ["drained by its health check: disk full", "pending"]
+    );
+    site.write("well", "");
+    site.ok(&format!("wait {id}"));
+    std::fs::remove_file(site.path("well")).unwrap();
+    site.until_node("a", "drained");
+    // An operator's drain is not the check's to lift.
+    site.ok("node drain a");
+    site.write("well", "");
+    until(|| !site.node()["drain_note"].to_string().contains("disk full"));
+    assert_eq!(site.node()["state"], "drained");
+}
+
+#[test]
+fn a_node_that_cannot_launch_is_drained_but_a_mistyped_job_drains_none() {
+    if lacks("root", is_root()) {
+        return;
+    }
+    let mut site = Site::new("", 2);
+    std::fs::create_dir_all(site.path("shared/work")).unwrap();
+    let unmounted =
+        ["unshare", "-m", "sh", "-c", "mount -t tmpfs none shared && exec \"$0\" \"$@\""]
+            .map(String::from);
+    site.start("broken", through(&unmounted, site.command("agent --name broken --cpus 2")));
+    site.until_node("broken", "ready");
+    // The good node's tasks last, so that the broken one could take all the rest.
+    let id = site.submit("--tasks 500 --cwd shared/work", &format!("cd ../..; {GATE}"));
+    site.until_node("broken", "drained");
+    assert!(site.ok("nodes").contains("launches in a row failed"));
+    assert!(site.show(id)["tasks"]["failed"].as_u64().unwrap() < 20);
+    site.ok(&format!("cancel {id}"));
+    site.ok("node resume broken");
+    site.fails("run --tasks 200 --unchecked -- no-such-program", "could not start");
+    assert!(!site.ok("nodes").contains("drained"));
+}
+
+#[test]
+fn a_sqlite_store_on_a_network_file_system_is_refused() {
+    if lacks(
+        "root, bindfs and /dev/fuse",
+        is_root()
+            && ["/usr/bin/bindfs", "/dev/fuse"]
+                .iter()
+                .all(|path| std::path::Path::new(path).exists()),
+    ) {
+        return;
+    }
+    let site = Site::empty();
+    let script =
+        "mkdir far && bindfs -o subtype=sshfs far home && { \"$0\" \"$@\"; umount home; false; }";
+    fails(
+        through(&["unshare", "-m", "sh", "-c", script].map(String::from), site.command("host")),
+        "fuse.sshfs, a network file system",
+    );
+    assert!(!site.path("far/heddle.db").exists());
+}

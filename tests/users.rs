@@ -274,3 +274,55 @@ fn a_users_staged_files_and_master_are_their_own() {
     ok(lab.by("ada", "cancel 1"));
     fs::remove_dir_all(std::path::Path::new(folder).parent().unwrap()).unwrap();
 }
+
+#[test]
+fn only_its_owner_enters_a_task_and_does_so_as_themselves() {
+    let Some(lab) = Lab::with_agent() else { return };
+    let id = ok(lab.by("ada", &format!("submit -- sh -c '{GATE}'"))).trim().parse().unwrap();
+    lab.site.until_state(id, "running");
+    assert_eq!(
+        ok(lab.by("ada", &format!("exec {id} -- sh -c 'id -un; id -Gn > /dev/stdout'"))),
+        "ada\nada lab\n"
+    );
+    assert_eq!(ok(lab.by("ada", "run --pty -- sh -c 'stat -c %U $(tty)'")), "ada\r\n");
+    for user in ["bob", "ops", "root"] {
+        fails(lab.by(user, &format!("exec {id} -- id")), "only its owner, ada, may enter");
+        fails(lab.by(user, &format!("forward {id} 80")), "only its owner, ada, may enter");
+    }
+    let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut forward =
+        lab.by("ada", &format!("forward {id} {}", server.local_addr().unwrap().port()));
+    let mut forward = forward.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let first_line = |from: &mut dyn std::io::Read| {
+        std::io::BufRead::lines(std::io::BufReader::new(from)).next().unwrap().unwrap()
+    };
+    let mut stranger =
+        std::net::TcpStream::connect(first_line(forward.stdout.as_mut().unwrap())).unwrap();
+    assert_eq!(std::io::Read::read(&mut stranger, &mut [0]).unwrap(), 0);
+    lab.site.release();
+    assert!(
+        text(&forward.wait_with_output().unwrap().stderr).contains("another user of this machine")
+    );
+}
+
+#[test]
+fn an_administrators_hold_and_the_queues_time_limit_bind_the_owner() {
+    let Some(lab) = Lab::with_agent() else { return };
+    lab.site.write("queues.toml", "[[queue]]\nname = 'default'\nmax-time-limit = '1h'\n[[queue]]\nname = 'lab'\ngroups = ['lab']");
+    ok(lab.by("root", "queues apply queues.toml"));
+    lab.site.write("who.sh", "#!/bin/sh\n#SBATCH -o who.out\nsrun id -un");
+    ok(lab.by("bob", "submit --hold who.sh"));
+    fails(
+        lab.by("bob", "update 1 --time-limit 2h"),
+        "the longest time limit in queue default is 1h",
+    );
+    fails(lab.by("bob", "update 1 --queue lab"), "may not submit to queue lab");
+    ok(lab.by("ops", "update 1 --time-limit 2h"));
+    fails(lab.by("ada", "release 1"), "only its owner");
+    ok(lab.by("ops", "hold 1"));
+    fails(lab.by("bob", "release 1"), "ops has held job 1");
+    ok(lab.by("ops", "cancel --state pending"));
+    ok(lab.by("ops", "release --state pending --all-users"));
+    ok(lab.by("bob", "wait 1"));
+    assert_eq!(lab.site.read("who.out"), "bob\n");
+}

@@ -3,6 +3,7 @@
 pub mod account;
 pub mod client_token;
 pub mod folder;
+mod indices;
 mod json;
 pub mod member;
 pub mod program;
@@ -10,6 +11,7 @@ pub mod route;
 pub mod socket;
 pub mod tls;
 pub mod token;
+pub mod tunnel;
 
 #[allow(clippy::large_enum_variant, reason = "generated")]
 mod generated {
@@ -17,6 +19,7 @@ mod generated {
 }
 
 pub use generated::*;
+pub use indices::Indices;
 
 /// Both ends of a connection must agree on this. Their releases may differ.
 pub const PROTOCOL: u32 = 1;
@@ -39,6 +42,9 @@ pub const NODE_STATES: [&str; 6] =
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors"));
 /// The largest request that a client may send, policies aside.
 pub const MAX_REQUEST_BYTES: usize = 32 << 20;
+/// The largest frame in a tunnel, and the most data that Heddle puts in one.
+pub const MAX_FRAME_BYTES: usize = 2 << 20;
+pub const FRAME_DATA_BYTES: usize = 64 << 10;
 /// The largest message of any kind.
 pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
 
@@ -60,6 +66,24 @@ pub fn push_variable(environment: &mut Vec<u8>, key: impl AsRef<[u8]>, value: im
 impl From<policy_source::Policy> for SetPolicyRequest {
     fn from(policy: policy_source::Policy) -> Self {
         Self { main: Some(PolicySource { policy: Some(policy) }), ..Self::default() }
+    }
+}
+
+impl From<frame::Content> for Frame {
+    fn from(content: frame::Content) -> Self {
+        Self { content: Some(content) }
+    }
+}
+
+impl JobSpec {
+    /// Whether it is one plain task that asks for no second attempt, as one with a console must be.
+    pub fn runs_once(&self) -> bool {
+        let [stage] = &self.stages[..] else { return false };
+        stage.tasks.unwrap_or(1) == 1
+            && stage.retries == 0
+            && stage.requeue_on.unwrap_or_default() == RequeueOn::default()
+            && !stage.speculative
+            && stage.master.is_none()
     }
 }
 

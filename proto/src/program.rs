@@ -24,3 +24,9 @@ pub fn find(name: &Path, cwd: &Path, environment: &[u8]) -> Option<PathBuf> {
         path.is_file() && accessat(CWD, path, Access::EXEC_OK, AtFlags::EACCESS).is_ok()
     })
 }
+
+/// What a shell would give as `$?`.
+pub fn shell_status(status: std::process::ExitStatus) -> i32 {
+    use std::os::unix::process::ExitStatusExt;
+    status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1)
+}

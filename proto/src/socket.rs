@@ -56,3 +56,8 @@ pub async fn connect(folder: &Path, name: &str) -> io::Result<UnixStream> {
     let (_folder, address) = short_address(folder, name)?;
     UnixStream::connect(address).await
 }
+
+pub fn connect_blocking(folder: &Path, name: &str) -> io::Result<std::os::unix::net::UnixStream> {
+    let (_folder, address) = short_address(folder, name)?;
+    std::os::unix::net::UnixStream::connect(address)
+}

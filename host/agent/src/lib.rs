@@ -4,10 +4,12 @@
 //! attempt in a file, so an agent that starts again can tell the host exactly what ran.
 
 mod area;
+mod brake;
 mod cgroup;
 mod container;
 mod devices;
 mod folder;
+mod health;
 mod link;
 mod machine;
 mod node;
@@ -19,6 +21,7 @@ mod slot;
 mod slots;
 mod staging;
 mod supervisor;
+mod tunnel;
 mod users;
 
 use std::{
@@ -37,6 +40,9 @@ pub const SUPERVISE_COMMAND: &str = "supervise";
 
 /// The same for [`contain`].
 pub const CONTAIN_COMMAND: &str = "contain";
+
+/// The same for running a batch script, whose path follows.
+pub const SCRIPT_COMMAND: &str = "script";
 
 /// `heddle agent --help` describes these. What is `None` is detected.
 #[derive(Clone)]
@@ -60,6 +66,8 @@ pub struct Options {
     pub use_cgroups: bool,
     pub max_log_bytes: u64,
     pub keep_logs: Duration,
+    pub health: Option<PathBuf>,
+    pub health_every: Duration,
     pub any_user: bool,
     pub allow_root: bool,
 }
@@ -78,6 +86,8 @@ pub enum AgentError {
     Machine(io::Error),
     #[error("cannot list the devices: {0}")]
     Devices(String),
+    #[error("--health: {0}")]
+    Health(String),
     #[error("the host refused this agent: {0}")]
     Refused(String),
 }

@@ -9,12 +9,15 @@ use std::{
 };
 
 use heddle_proto::{
-    AgentMessage, Hello, HostMessage, Launch, MASTER_VARIABLE, MAX_MESSAGE_BYTES, OutputPart,
-    PROTOCOL, ReadOutput,
+    AgentMessage, Connect, Empty, Hello, HostMessage, Launch, MASTER_VARIABLE, MAX_MESSAGE_BYTES,
+    Opening, OutputPart, PROTOCOL, ReadOutput,
     agents_client::AgentsClient,
     member::{self, Member},
+    notice,
+    opening::Purpose,
     push_variable,
     route::{self, Route},
+    supervisor_order::Order,
     token::{Secret, Ticket},
 };
 use tokio::{
@@ -32,6 +35,7 @@ use crate::{
     progress::{POLL_EVERY, Poller},
     slots::Slots,
     staging::Stager,
+    tunnel,
 };
 
 const RETRY: (Duration, Duration) = (Duration::from_millis(10), Duration::from_millis(500));
@@ -210,14 +214,37 @@ impl Link {
                 self.stager.begin(launch, self.node.users.clone(), host.clone());
             }
         }
-        for attempt in message.stop {
-            match self.stager.abandon(attempt) {
-                true => self.slots.refuse(attempt, "it was stopped first".into(), true),
-                false => self.slots.stop(attempt),
+        message.stop.into_iter().for_each(|attempt| self.stop(attempt, Order::Stop(Empty {})));
+        for notice in message.notice {
+            match notice.order {
+                Some(notice::Order::StopInMs(_)) => {
+                    self.stop(notice.attempt, Order::Notice(notice))
+                }
+                _ => _ = self.slots.tell(notice.attempt, Order::Notice(notice)),
             }
         }
+        message.connect.into_iter().for_each(|connect| self.connect(connect, host.clone()));
         message.read.into_iter().for_each(|read| self.send_output(read, host.clone()));
         Ok(())
+    }
+
+    fn stop(&mut self, attempt: u64, order: Order) {
+        match self.stager.abandon(attempt) {
+            true => self.slots.refuse(attempt, "it was stopped first".into(), true),
+            false => _ = self.slots.tell(attempt, order),
+        }
+    }
+
+    fn connect(&self, Connect { request, attempt, opening, user }: Connect, host: SideLink) {
+        if let Some(Opening { purpose: Some(Purpose::Port(port)), .. }) = opening {
+            let (users, address) = (self.node.users.clone(), self.node.options.address.clone());
+            let dial =
+                async move { tunnel::dial(port as u16, &address, users.admit(&user).await?).await };
+            tokio::spawn(tunnel::serve(host, request, dial));
+        } else {
+            let door = self.slots.visit(attempt, request, opening);
+            tokio::spawn(tunnel::serve(host, request, async { door?.answered().await }));
+        }
     }
 
     fn delete_old_logs(&self) {

@@ -14,7 +14,7 @@ use crate::{
     container::{self, Engine},
     devices::{Devices, Found, GPU},
     folder::Folder,
-    machine,
+    health, machine,
     processes::TAG,
     progress,
     users::Users,
@@ -37,6 +37,7 @@ pub(crate) struct Node {
     devices: Devices,
     engine: watch::Receiver<Reached>,
     reached: watch::Sender<Reached>,
+    ailment: watch::Receiver<Option<String>>,
 }
 
 async fn find_engine(sockets: &[String]) -> Result<(String, &'static str), String> {
@@ -103,7 +104,9 @@ impl Node {
         if !sockets.is_empty() {
             tokio::spawn(watch_engine(sockets, reached.clone()));
         }
+        let ailment = health::watch(options.health.clone(), options.health_every).await;
         Ok(Self {
+            ailment: ailment.map_err(AgentError::Health)?,
             options,
             users,
             cgroups,
@@ -121,6 +124,7 @@ impl Node {
         tokio::select! {
             () = self.devices.changed() => {}
             Ok(()) = self.engine.changed() => {}
+            Ok(()) = self.ailment.changed() => {}
         }
     }
 
@@ -155,6 +159,7 @@ impl Node {
             address,
             users: self.users.offer(),
             version: heddle_proto::VERSION.into(),
+            ailment: self.ailment.borrow().clone(),
         }
     }
 
@@ -263,6 +268,7 @@ impl Node {
             max_log_bytes: self.options.max_log_bytes,
             place: place.transpose()?,
             guest,
+            is_visit: false,
         })
     }
 }

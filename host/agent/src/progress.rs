@@ -85,6 +85,9 @@ fn read(path: &Path) -> io::Result<(Option<Said>, SystemTime)> {
 fn said(text: &str) -> Option<Said> {
     let mut lines = text.trim_start_matches('\u{feff}').rsplit(['\n', '\r']).map(str::trim);
     let line = lines.find(|line| !line.is_empty())?;
+    if line == "requeue" {
+        return Some(Said::Requeue(heddle_proto::Empty {}));
+    }
     Some(fraction(line).map_or_else(|| Said::Unreadable(line.into()), Said::Done))
 }
 

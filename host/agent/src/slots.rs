@@ -10,7 +10,8 @@ use std::{
 };
 
 use heddle_proto::{
-    Address, CgroupTree, Empty, Launch, Report, SlotRecord, launch::Output, supervisor_order::Order,
+    Address, CgroupTree, Launch, Opening, Report, SlotRecord, Visit, launch::Output, socket,
+    supervisor_order::Order,
 };
 use tokio::{
     sync::{mpsc, watch},
@@ -18,12 +19,14 @@ use tokio::{
 };
 
 use crate::{
+    brake::Brake,
     cgroup,
-    folder::Folder,
+    folder::{Folder, slots_in},
     machine::millis_since_boot,
     node::Node,
     record,
     slot::{Connection, News, salvage},
+    tunnel::Door,
 };
 
 const IDLE_LIFE: Duration = Duration::from_secs(60);
@@ -57,6 +60,7 @@ pub(crate) struct Slots {
     attempts: HashMap<u64, Known>,
     /// Where supervisors have made cgroups, which one that is killed leaves behind.
     cgroups: Option<CgroupTree>,
+    brake: Brake,
     news: (mpsc::UnboundedSender<News>, mpsc::UnboundedReceiver<News>),
 }
 
@@ -69,6 +73,7 @@ impl Slots {
             idle: VecDeque::new(),
             attempts: HashMap::new(),
             cgroups: None,
+            brake: Brake::default(),
             news: mpsc::unbounded_channel(),
         };
         for slot in folder.slots()? {
@@ -207,12 +212,36 @@ impl Slots {
         }
     }
 
-    pub(crate) fn stop(&self, attempt: u64) {
-        if let Some(Known { slot: Some(slot), state: State::Running(_), .. }) =
+    /// Returns whether the attempt is running in a slot.
+    pub(crate) fn tell(&self, attempt: u64, order: Order) -> bool {
+        let Some(&Known { slot: Some(slot), state: State::Running(_), .. }) =
             self.attempts.get(&attempt)
-        {
-            self.order(*slot, Order::Stop(Empty {}));
-        }
+        else {
+            return false;
+        };
+        self.order(slot, order);
+        true
+    }
+
+    /// Has the attempt's supervisor connect to a new socket.
+    pub(crate) fn visit(
+        &self,
+        attempt: u64,
+        request: u64,
+        opening: Option<Opening>,
+    ) -> Result<Door, String> {
+        let (folder, socket) = (slots_in(&self.folder.root), format!("visit-{request:x}"));
+        let listener = socket::listen(&folder, &socket).and_then(|listener| {
+            listener.set_nonblocking(true)?;
+            tokio::net::UnixListener::from_std(listener)
+        });
+        let door = Door(
+            listener.map_err(|cause| format!("its node cannot make a socket: {cause}"))?,
+            folder.join(&socket),
+        );
+        self.tell(attempt, Order::Visit(Visit { socket, opening }))
+            .then_some(door)
+            .ok_or("the task is not running yet".into())
     }
 
     pub(crate) fn forget(&mut self, attempt: u64) {
@@ -246,11 +275,12 @@ impl Slots {
             tokio::select! {
                 biased;
                 Some(news) = self.news.1.recv() => {
-                    reports.extend(self.hear(news)?);
+                    reports.extend(self.hear(news)?.and_then(|report| self.brake.pass(report)));
                     while let Ok(news) = self.news.1.try_recv() {
-                        reports.extend(self.hear(news)?);
+                        reports.extend(self.hear(news)?.and_then(|report| self.brake.pass(report)));
                     }
                 }
+                Some(held) = self.brake.released() => reports = held,
                 () = sleep_until(retire_at.unwrap_or_else(Instant::now)), if retire_at.is_some() => {
                     let retired = self.idle.pop_front().map(|(slot, _)| (slot, Supervisor::Retiring));
                     self.supervisors.extend(retired);

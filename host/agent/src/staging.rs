@@ -10,7 +10,7 @@ use std::{
     },
     path::{Path, PathBuf},
     sync::Arc,
-    time::{Duration, SystemTime},
+    time::{Duration, Instant, SystemTime},
 };
 
 use heddle_proto::{
@@ -26,7 +26,7 @@ use tokio::{
     task::{AbortHandle, JoinSet},
 };
 
-use crate::{area::Area, link::SideLink, users::Users};
+use crate::{SCRIPT_COMMAND, area::Area, link::SideLink, users::Users};
 
 const VARIABLE: &str = "HEDDLE_FILES";
 const CACHE: &str = "cache";
@@ -145,7 +145,7 @@ impl Shelf {
         users: &Users,
         host: &SideLink,
     ) -> Result<Launch, String> {
-        let guest = users.admit(&launch.user).await?;
+        let (began, guest) = (Instant::now(), users.admit(&launch.user).await?);
         let no_folder = |cause| format!("cannot make a folder for its files: {cause}");
         let root = self.area.folder(guest.is_some()).map_err(no_folder)?;
         let (cache, folder) = (root.join(CACHE), root.join(format!("{:x}", launch.attempt)));
@@ -170,6 +170,14 @@ impl Shelf {
         let (path, mut environment) =
             (folder.as_os_str().as_bytes(), Vec::from(launch.environment));
         push_variable(&mut environment, VARIABLE, path);
+        // Its time limit has been running meanwhile.
+        launch.warn_in_ms =
+            launch.warn_in_ms.map(|time| time.saturating_sub(began.elapsed().as_millis() as u64));
+        if let Some(name) = launch.argv.first_mut().filter(|_| launch.is_script) {
+            *name = [path, b"/", name].concat().into();
+            // In the supervisor's child, this path needs no right to the folders that the program is in.
+            launch.argv.splice(..0, ["/proc/self/exe", SCRIPT_COMMAND].map(Into::into));
+        }
         if launch.among_files {
             push_variable(&mut environment, "PWD", path);
             launch.cwd = path.to_vec().into();

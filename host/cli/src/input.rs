@@ -69,3 +69,8 @@ pub(crate) fn now() -> u64 {
 pub(crate) fn past_time(text: &str) -> Result<u64> {
     if is_date(text) { date(text) } else { Ok(now().saturating_sub(units::parse_duration(text)?)) }
 }
+
+/// A date, or how long from now.
+pub(crate) fn future_time(text: &str) -> Result<u64> {
+    if is_date(text) { date(text) } else { Ok(now() + units::parse_duration(text)?) }
+}

@@ -2,14 +2,18 @@
 
 mod access;
 mod build;
+mod change;
 mod check;
 mod contest;
 mod daemon;
 mod demo;
 mod follow;
+mod forward;
 mod history;
 mod input;
+mod interactive;
 mod job_options;
+mod keyboard;
 mod node_options;
 mod nodes;
 mod observe;
@@ -29,6 +33,8 @@ use tracing_subscriber::{
     filter::{LevelFilter, Targets},
     prelude::*,
 };
+
+use crate::change::Act;
 
 /// Runs batch jobs on CPU and GPU clusters, under a scheduling policy that you can swap live.
 ///
@@ -62,14 +68,26 @@ enum Command {
     Relay(daemon::RelayCommand),
     /// Run a command on the cluster, stream its output, and exit with its status
     Run(submit::RunCommand),
-    /// Queue a command or a job file, and print the job's id
+    /// Queue a command, a job file or a Slurm script, and print the job's id
     Submit(submit::SubmitCommand),
     /// Wait for jobs to end; exit with 0 only if all succeeded
     Wait(follow::WaitCommand),
     /// Stop jobs, and drop their waiting tasks
-    Cancel(submit::CancelCommand),
+    Cancel(change::Jobs),
+    /// Let jobs start no more tasks for now
+    Hold(change::Jobs),
+    /// Let jobs that are held go on
+    Release(change::Jobs),
+    /// Stop jobs' running tasks, and run those again
+    Requeue(change::Jobs),
+    /// Run again what failed of a job that has ended
+    Retry(change::RetryCommand),
     /// Change a job that has not ended
-    Update(submit::UpdateCommand),
+    Update(change::UpdateCommand),
+    /// Run a program beside a running task of yours, with its user, limits and GPUs
+    Exec(interactive::ExecCommand),
+    /// Reach a port on the node of a running task of yours, from this machine's loopback
+    Forward(forward::ForwardCommand),
     /// Print a job's output
     Logs(follow::LogsCommand),
     /// List jobs
@@ -116,7 +134,7 @@ enum Command {
     #[command(name = heddle_agent::SUPERVISE_COMMAND, hide = true)]
     Supervise { folder: PathBuf, slot: u32 },
     #[command(name = heddle_agent::CONTAIN_COMMAND, hide = true)]
-    Contain,
+    Contain { channel: i32 },
 }
 
 async fn connect() -> Result<Client> {
@@ -126,6 +144,8 @@ async fn connect() -> Result<Client> {
 async fn dispatch(Cli { json, command }: Cli) -> Result<ExitCode> {
     match command {
         Command::Run(command) => return command.run().await,
+        Command::Exec(command) => return command.run().await,
+        Command::Contain { channel } => return Ok(heddle_agent::contain(channel).await?),
         Command::Wait(command) => return command.run(json).await,
         Command::Logs(command) => return command.run().await,
         Command::Demo { keep } => demo::run(keep).await,
@@ -137,7 +157,12 @@ async fn dispatch(Cli { json, command }: Cli) -> Result<ExitCode> {
         Command::Audit { limit } => access::audit(limit, json).await,
         Command::Whoami => access::who_am_i(json).await,
         Command::Submit(command) => command.run(json).await,
-        Command::Cancel(command) => command.run(json).await,
+        Command::Cancel(jobs) => jobs.run(Act::Cancel, json).await,
+        Command::Hold(jobs) => jobs.run(Act::Hold, json).await,
+        Command::Release(jobs) => jobs.run(Act::Release, json).await,
+        Command::Requeue(jobs) => jobs.run(Act::Requeue, json).await,
+        Command::Retry(command) => command.run(json).await,
+        Command::Forward(command) => command.run(json).await,
         Command::Update(command) => command.run(json).await,
         Command::Jobs(command) => command.run(json).await,
         Command::Show(command) => command.run(json).await,
@@ -162,7 +187,6 @@ async fn dispatch(Cli { json, command }: Cli) -> Result<ExitCode> {
         Command::Policy(command) => command.run(json).await,
         Command::Sim(command) => command.run(json).await,
         Command::Supervise { folder, slot } => Ok(heddle_agent::supervise(&folder, slot)?),
-        Command::Contain => Ok(heddle_agent::contain().await?),
     }
     .map(|()| ExitCode::SUCCESS)
 }
@@ -190,6 +214,12 @@ fn start_logging(is_daemon: bool, is_json: bool) {
 }
 
 fn main() -> ExitCode {
+    // A script's arguments are its own, so these are not for the parser below.
+    if let Some(part) =
+        heddle_slurm::Part::called(std::env::args_os(), heddle_agent::SCRIPT_COMMAND)
+    {
+        return finish(async { Ok(part.run().await?) }, false);
+    }
     let cli = Cli::parse();
     let is_daemon = matches!(
         cli.command,
@@ -200,9 +230,13 @@ fn main() -> ExitCode {
     if is_daemon {
         daemon::hide_secrets();
     }
+    finish(dispatch(cli), logs_json)
+}
+
+fn finish(work: impl Future<Output = Result<ExitCode>>, logs_json: bool) -> ExitCode {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let result = runtime.map_err(Into::into).and_then(|runtime| {
-        let result = runtime.block_on(dispatch(cli));
+        let result = runtime.block_on(work);
         // A compilation or a blocked write must not hold up the exit.
         runtime.shutdown_background();
         result

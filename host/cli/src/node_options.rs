@@ -64,6 +64,12 @@ pub(crate) struct NodeOptions {
     /// How long tasks' output is kept
     #[arg(long, value_name = "TIME", value_parser = units::parse_duration, default_value = "90d")]
     keep_logs: u64,
+    /// Drain the node while this program fails, with its last line as the reason
+    #[arg(long, value_name = "PROGRAM")]
+    health: Option<PathBuf>,
+    /// The pause between its runs
+    #[arg(long, value_name = "TIME", value_parser = units::parse_duration, default_value = "1m")]
+    health_every: u64,
     /// If this agent is not root: take everybody's jobs, and run them all as its own user
     #[arg(long)]
     any_user: bool,
@@ -122,6 +128,8 @@ impl NodeOptions {
             gpu_rest: Duration::from_millis(self.gpu_rest),
             engine: self.engine,
             max_processes: self.max_processes.into(),
+            health: self.health.map(std::path::absolute).transpose()?,
+            health_every: Duration::from_millis(self.health_every.max(100)),
             any_user: self.any_user,
             allow_root: self.allow_root,
             use_cgroups: !self.no_cgroups,

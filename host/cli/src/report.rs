@@ -86,7 +86,7 @@ impl JobsCommand {
                 heddle_describe::shortened(job.name.clone(), NAME_CHARS),
                 job.user.clone(),
                 job.queue.clone(),
-                job.state().name().into(),
+                job.state().name().to_owned() + if job.held_by.is_some() { " (held)" } else { "" },
                 job.priority.to_string(),
                 time(job.submitted),
                 elapsed(job.started, job.ended),
@@ -136,6 +136,10 @@ fn print_detail(detail: &JobDetail) -> Result<()> {
         ("priority", job.priority.to_string()),
         ("labels", pairs(&job.labels)),
         ("after", joined(&job.after)),
+        ("after any end of", joined(&job.after_any)),
+        ("after the failure of", joined(&job.after_failed)),
+        ("not before", time(job.not_before)),
+        ("held by", job.held_by.unwrap_or_default()),
         ("folder", joined(folders.into_iter().take(5))),
         ("submitted", time(job.submitted)),
         ("started", time(job.started)),
@@ -211,6 +215,9 @@ pub(crate) async fn why(id: u64, json: bool) -> Result<()> {
     terminal::report(json, &answer, |why| {
         let verb = if why.state().has_ended() { "" } else { "is " };
         print(format_args!("job {id} {verb}{}", why.state().name()))?;
-        why.reasons.iter().try_for_each(|reason| print(format_args!("  {}", plain(reason))))
+        why.reasons.iter().try_for_each(|reason| print(format_args!("  {}", plain(reason))))?;
+        why.expected_start
+            .iter()
+            .try_for_each(|&at| print(format_args!("  expected start: {}", time(at))))
     })
 }

@@ -1,29 +1,29 @@
-//! The commands that make and change jobs.
+//! The commands that make jobs.
 
 use std::{collections::HashMap, ffi::OsString, path::PathBuf, process::ExitCode, time::Duration};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use heddle_client::{Client, patiently};
-use heddle_proto::{
-    ContactRequest, JobState, ListRequest, LogsRequest, SubmitResponse, UpdateRequest,
-};
+use heddle_proto::{Console, ContactRequest, JobState, LogsRequest, SubmitResponse};
 use prost::Message;
 
 use crate::{
     connect,
     daemon::Interruptions,
-    follow,
+    follow, interactive,
     job_options::{Draft, JobOptions},
+    keyboard,
     terminal::{self, plain, tell},
 };
 
-/// Most tasks stop at once, and then `cancel` can say that they have.
+/// How long a submission may still take after Ctrl-C.
 const CANCEL_PATIENCE: Duration = Duration::from_secs(1);
 /// How long `run` waits in silence for its job to start.
 const QUIET_WAIT: Duration = Duration::from_secs(2);
 
-async fn submit(client: &Client, Draft { mut job, sources }: Draft) -> Result<SubmitResponse> {
+async fn submit(client: &Client, mut draft: Draft) -> Result<SubmitResponse> {
+    let (mut job, sources) = (std::mem::take(&mut draft.job), std::mem::take(&mut draft.sources));
     let commands = job.stages.iter_mut().flat_map(|stage| &mut stage.command);
     let mut uploaded = HashMap::new();
     for (file, path) in commands.flat_map(|command| &mut command.files).zip(sources) {
@@ -34,8 +34,14 @@ async fn submit(client: &Client, Draft { mut job, sources }: Draft) -> Result<Su
         file.clone_from(&uploaded[&key]);
     }
     let limit = heddle_proto::MAX_REQUEST_BYTES - 1_024;
-    anyhow::ensure!(job.encoded_len() <= limit, "the job is over the limit of 32 MiB");
-    let response = client.submit(job).await?;
+    ensure!(job.encoded_len() <= limit, "the job is over the limit of 32 MiB");
+    let response = match draft.key.take() {
+        Some(key) => client.submit_once(job, key).await?,
+        None => SubmitResponse { existed: false, ..client.submit(job).await? },
+    };
+    if response.existed {
+        tell(format_args!("job {} has that key already, so nothing was submitted", response.id));
+    }
     for warning in &response.warnings {
         tell(format_args!("warning: job {}: {}", response.id, plain(warning)));
     }
@@ -44,9 +50,11 @@ async fn submit(client: &Client, Draft { mut job, sources }: Draft) -> Result<Su
 
 #[derive(Args)]
 pub(crate) struct SubmitCommand {
-    /// A TOML job file
-    #[arg(value_name = "FILE", required_unless_present = "command", conflicts_with = "command")]
+    /// A job file that ends in .toml, or else a script with #SBATCH lines, and then its arguments
+    #[arg(value_name = "FILE", required_unless_present = "command")]
     job_file: Option<PathBuf>,
+    #[arg(hide = true, requires = "job_file")]
+    arguments: Vec<OsString>,
     /// The program and its arguments
     #[arg(last = true)]
     command: Vec<OsString>,
@@ -59,12 +67,15 @@ impl SubmitCommand {
         let job = match self.job_file {
             None => self.options.for_command(self.command)?,
             Some(file) if file.extension().is_some_and(|end| end.eq_ignore_ascii_case("toml")) => {
+                ensure!(
+                    self.arguments.is_empty() && self.command.is_empty(),
+                    "a job file takes no arguments or command"
+                );
                 self.options.for_file(&file)?
             }
-            Some(file) => bail!(
-                "a job file's name ends in .toml; to run a program, write `heddle submit -- {}`",
-                file.display()
-            ),
+            Some(file) => {
+                self.options.for_script(&file, [self.arguments, self.command].concat())?
+            }
         };
         let response = submit(&connect().await?, job).await?;
         terminal::report(json, &response, |response| terminal::print(response.id))
@@ -76,13 +87,29 @@ pub(crate) struct RunCommand {
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
+    /// Give the task a terminal, for a shell or an editor
+    #[arg(long)]
+    pty: bool,
+    /// Leave standard input alone; the job then goes on if this command is lost
+    #[arg(long, short, conflicts_with = "pty")]
+    no_stdin: bool,
     #[command(flatten)]
     options: JobOptions,
 }
 
 impl RunCommand {
     pub(crate) async fn run(self) -> Result<ExitCode> {
-        let job = self.options.for_command(self.command)?;
+        let mut job = self.options.for_command(self.command)?;
+        let has_console =
+            self.pty || (!self.no_stdin && keyboard::has_input() && job.job.runs_once());
+        for command in
+            job.job.stages.iter_mut().flat_map(|stage| &mut stage.command).filter(|_| has_console)
+        {
+            command.console = Some(Console { terminal: self.pty.then(keyboard::window_size) });
+            // A container has none of this shell's variables.
+            let kind = std::env::var("TERM").ok().filter(|_| self.pty);
+            command.env.splice(..0, kind.map(|kind| format!("TERM={kind}").into()));
+        }
         let has_output = job.job.stages.iter().flat_map(|s| &s.command).any(|c| c.output != "none");
         // The output of a master's containers is for `heddle logs`.
         let stage =
@@ -91,7 +118,7 @@ impl RunCommand {
         // Caught from here on, so that no job is left behind by an early Ctrl-C.
         let mut interruptions = Interruptions::new()?;
         let mut impatience = Interruptions::new()?;
-        let SubmitResponse { id, warnings } = tokio::select! {
+        let SubmitResponse { id, warnings, existed } = tokio::select! {
             response = submit(&client, job) => response?,
             () = async { impatience.next().await; tokio::time::sleep(CANCEL_PATIENCE).await } => {
                 bail!("the host did not answer; see `heddle jobs` for whether it took the job")
@@ -99,7 +126,23 @@ impl RunCommand {
         };
         let request =
             LogsRequest { id, stage, follow: true, every_attempt: true, ..LogsRequest::default() };
+        let feed = async |is_terminal| {
+            let fed = if has_console && !existed {
+                interactive::attend(&client, id, is_terminal).await
+            } else {
+                Ok(())
+            };
+            // What a task makes of a part of its input must not pass for its result.
+            if fed.is_err() {
+                client.cancel(&[id]).await?;
+            }
+            fed
+        };
         let output = async {
+            if self.pty {
+                // Its log has only what the terminal did not get.
+                feed(true).await?;
+            }
             let copied =
                 if has_output { follow::copy_logs(&client, request).await } else { Ok(true) };
             if copied.as_ref().is_err_and(terminal::is_broken_pipe) {
@@ -121,8 +164,14 @@ impl RunCommand {
         };
         let (is_whole, mut ends) = tokio::select! {
             done = async { tokio::try_join!(output, ends) } => done?,
+            Err(error) = feed(false), if !self.pty => return Err(error),
             gave_up = attend => return gave_up,
         };
+        if !has_console && !self.no_stdin && keyboard::has_unread_input() {
+            tell(
+                "warning: standard input goes only to a job of one task that cannot run again, so this one got none",
+            );
+        }
         let end = ends.pop().context("the host did not say how the job ended")?;
         // A task's own failure speaks for itself, as it would in a shell.
         if let Some(reason) = end.reason.filter(|reason| !reason.starts_with("the task exited")) {
@@ -145,53 +194,6 @@ async fn explain_wait(client: &Client, id: u64) {
         tell(format_args!("job {id} is pending: {}", plain(&why.reasons.join("; "))));
     }
     std::future::pending().await
-}
-
-async fn report_jobs(client: &Client, ids: Vec<u64>, json: bool) -> Result<()> {
-    if !json {
-        return Ok(());
-    }
-    terminal::report(json, &client.list(ListRequest { ids, ..Default::default() }).await?, |_| {
-        Ok(())
-    })
-}
-
-#[derive(Args)]
-pub(crate) struct CancelCommand {
-    #[arg(value_name = "ID", required = true)]
-    ids: Vec<u64>,
-}
-
-impl CancelCommand {
-    pub(crate) async fn run(self, json: bool) -> Result<()> {
-        let client = connect().await?;
-        for id in client.cancel(&self.ids).await? {
-            tell(format_args!("job {id} had already ended"));
-        }
-        if tokio::time::timeout(CANCEL_PATIENCE, client.wait(&self.ids)).await.is_err() {
-            tell(
-                "cancelled, but some tasks are still stopping; `heddle wait` returns when they have",
-            );
-        }
-        report_jobs(&client, self.ids, json).await
-    }
-}
-
-#[derive(Args)]
-pub(crate) struct UpdateCommand {
-    id: u64,
-    /// Higher runs first
-    #[arg(long, allow_negative_numbers = true)]
-    priority: i32,
-}
-
-impl UpdateCommand {
-    pub(crate) async fn run(self, json: bool) -> Result<()> {
-        let client = connect().await?;
-        let request = UpdateRequest { id: self.id, priority: Some(self.priority) };
-        patiently(|| async { client.jobs().update(request).await }).await?;
-        report_jobs(&client, vec![self.id], json).await
-    }
 }
 
 /// Prints where an application's master is, and a token for it.

@@ -3,6 +3,7 @@
 mod files;
 mod find;
 pub mod master;
+mod tunnel;
 
 use std::{
     collections::BTreeSet,
@@ -24,6 +25,7 @@ use heddle_proto::{
     route::{Link, Route, UNTOUCHED_HEADER, explain, is_disconnection},
 };
 use tonic::{Code, Status};
+pub use tunnel::Tunnel;
 
 /// A host that was started a moment ago, as in a script, gets this long to come up.
 const START_PATIENCE: Duration = Duration::from_secs(1);
@@ -48,6 +50,9 @@ pub enum Error {
     Refused(Box<Status>),
     #[error("cannot stage {}: {}", .0.display(), .1)]
     File(std::path::PathBuf, io::Error),
+    /// The task's node could not do it.
+    #[error("{0}")]
+    Node(String),
     #[error("the host has told this master to exit")]
     ShutDown,
     #[error(transparent)]
@@ -205,7 +210,11 @@ impl Client {
     pub async fn submit(&self, job: JobSpec) -> Result<SubmitResponse, Error> {
         // The time comes first, so that keys go in at the end of the host's index.
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis();
-        let key = format!("{now:012x}{:016x}", rand::random::<u64>());
+        self.submit_once(job, format!("{now:012x}{:016x}", rand::random::<u64>())).await
+    }
+
+    /// Makes no job if this user has used the key before, and gives the one from then.
+    pub async fn submit_once(&self, job: JobSpec, key: String) -> Result<SubmitResponse, Error> {
         let request = SubmitRequest { job: Some(job), key };
         patiently(|| async { self.jobs().submit(request.clone()).await }).await
     }

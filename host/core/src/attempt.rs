@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{AskId, AttemptId, Devices, Instant, Millis, NodeId, units};
 
 /// A task, with its record so far.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Task {
     /// From 0.
     pub index: u32,
@@ -82,6 +82,8 @@ pub enum Outcome {
     /// Another attempt at the task succeeded first.
     Superseded,
     Cancelled,
+    /// Its owner had it stopped, to run again.
+    Requeued,
 }
 
 /// What became of the task's process.
@@ -108,13 +110,15 @@ pub struct Report {
     pub exit: Exit,
     /// The order to stop reached it in time. If not, the exit is the task's own doing.
     pub stopped: bool,
+    /// It had been warned of its time limit.
+    pub warned: bool,
     /// How long ago it ended, which matters after the host was down.
     pub age: Millis,
 }
 
 impl Report {
     pub fn new(exit: Exit) -> Self {
-        Self { exit, stopped: false, age: 0 }
+        Self { exit, stopped: false, warned: false, age: 0 }
     }
 }
 
@@ -125,12 +129,15 @@ pub struct Ending {
 }
 
 impl Ending {
-    pub(crate) fn new(report: Report, stopping: Option<Outcome>) -> Self {
+    /// A task that `carries_on` after a time-out may exit with 0 once it has saved its state, and
+    /// to call that a success would leave its work half done.
+    pub(crate) fn new(report: Report, stopping: Option<Outcome>, carries_on: bool) -> Self {
         let outcome = match (stopping, &report.exit) {
             (Some(Outcome::Superseded), _) => Outcome::Superseded,
             (Some(cause), Exit::Lost(_)) => cause,
             (Some(cause), _) if report.stopped => cause,
-            (_, Exit::Code(0)) => Outcome::Succeeded,
+            (_, Exit::Code(0)) if !(report.warned && carries_on) => Outcome::Succeeded,
+            (_, Exit::Code(_) | Exit::Signal(_)) if report.warned => Outcome::TimedOut,
             (_, Exit::Lost(_)) => Outcome::Lost,
             _ => Outcome::Failed,
         };
@@ -162,6 +169,7 @@ impl fmt::Display for Ending {
             (Outcome::Preempted, _) => f.write_str("was preempted"),
             (Outcome::Superseded, _) => f.write_str("was overtaken by another attempt"),
             (Outcome::Cancelled, _) => f.write_str("was cancelled"),
+            (Outcome::Requeued, _) => f.write_str("was requeued on request"),
             (_, Exit::Code(code)) => write!(f, "exited with status {code}"),
             (_, Exit::Signal(signal)) => write!(f, "was killed by signal {signal}"),
             (_, Exit::NotStarted(cause)) => write!(f, "could not start: {cause}"),

@@ -26,7 +26,10 @@ pub enum Effect {
     Requeued {
         ask: AskId,
         task: Task,
+        not_before: Instant,
     },
+    /// Its time limit has changed.
+    Retimed(Attempt),
     Progressed {
         ask: AskId,
         progress: Progress,

@@ -1,11 +1,11 @@
 //! An unfinished job and the progress of its stages.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    AttemptId, Ending, Instant, JobId, JobView, Millis, Outcome, Role, SavedStage, ShapeId,
+    AttemptId, Condition, Ending, Instant, JobId, JobView, Millis, Outcome, Role, ShapeId,
     StageSpec, Task,
     application::Application,
     limits,
@@ -31,14 +31,23 @@ pub enum Cancellation {
     ByUser(String),
     ParentFailed(JobId),
     ParentCancelled(JobId),
+    ParentSucceeded(JobId),
+    /// It was interactive, and its client had gone.
+    Abandoned,
 }
 
-impl Verdict {
-    /// What this verdict on `parent` means for the jobs that wait for it.
-    pub fn for_children(&self, parent: JobId) -> Cancellation {
-        match self {
-            Self::Failed { .. } => Cancellation::ParentFailed(parent),
-            Self::Cancelled(_) => Cancellation::ParentCancelled(parent),
+impl Condition {
+    /// What follows for a job that waited in this way, once `parent` has ended with that verdict.
+    pub fn unmet_by(self, parent: JobId, verdict: Option<&Verdict>) -> Option<Cancellation> {
+        match (self, verdict) {
+            (Self::Success, Some(Verdict::Failed { .. })) => {
+                Some(Cancellation::ParentFailed(parent))
+            }
+            (Self::Success, Some(Verdict::Cancelled(_))) => {
+                Some(Cancellation::ParentCancelled(parent))
+            }
+            (Self::Failure, None) => Some(Cancellation::ParentSucceeded(parent)),
+            _ => None,
         }
     }
 }
@@ -54,7 +63,8 @@ pub struct Progress {
     pub cancelled: u32,
     /// The total over the tasks that succeeded.
     pub run_millis: Millis,
-    /// When the last thing that it waited for ended, if there was one.
+    /// When the last thing that it waited for ended, if there was one. For a gang that is waiting
+    /// out its retry delay, that is still to come.
     pub released: Option<Instant>,
     /// How often a gang has been put back, and how many of those times used up a retry.
     pub gang_reruns: u32,
@@ -78,7 +88,10 @@ pub(crate) struct Job {
     pub(crate) stages: Vec<Stage>,
     pub(crate) application: Option<Box<Application>>,
     pub(crate) unfinished_stages: u32,
-    pub(crate) parents: BTreeSet<JobId>,
+    pub(crate) parents: BTreeMap<JobId, Condition>,
+    pub(crate) is_held: bool,
+    /// 0 once that time has come.
+    pub(crate) not_before: Instant,
     pub(crate) children: BTreeSet<JobId>,
     pub(crate) verdict: Option<Box<Verdict>>,
     /// Policies have heard of it, so they must hear of its end.
@@ -92,9 +105,14 @@ impl Job {
 
     /// Tasks of the stage that wait for nothing but room.
     pub(crate) fn ready(&self, stage: &Stage) -> u32 {
-        let blocked =
+        let waits =
             !self.parents.is_empty() || stage.waits_for > 0 || stage.progress.gang_restarting;
-        if blocked || self.is_outranked(stage) { 0 } else { stage.unstarted() - stage.promised }
+        if waits || self.is_held || self.not_before > 0 || self.is_outranked(stage) {
+            return 0;
+        }
+        let taken = stage.progress.running + stage.promised;
+        let turns = stage.spec.pacing().at_once.map_or(u32::MAX, |most| most.saturating_sub(taken));
+        turns.min(stage.unstarted() - stage.resting - stage.promised)
     }
 
     /// Whether its master wants other containers first.
@@ -120,6 +138,8 @@ pub(crate) struct Stage {
     pub(crate) progress: Progress,
     /// Tasks to run again. They go first, so there are never more than once ran together.
     pub(crate) requeued: VecDeque<Task>,
+    /// Unstarted tasks that are waiting out the retry delay. Unless they are a gang, their alarms hold them.
+    pub(crate) resting: u32,
     pub(crate) running: BTreeSet<AttemptId>,
     /// How many of those have been told to stop.
     pub(crate) stopping: u32,
@@ -142,12 +162,13 @@ pub(crate) struct Stage {
 }
 
 impl Stage {
-    pub(crate) fn new(spec: StageSpec, shape: ShapeId, saved: SavedStage) -> Self {
+    pub(crate) fn new(spec: StageSpec, shape: ShapeId, progress: Progress) -> Self {
         Self {
             spec,
             shape,
-            progress: saved.progress,
-            requeued: saved.requeued.into(),
+            progress,
+            requeued: VecDeque::new(),
+            resting: 0,
             running: BTreeSet::new(),
             stopping: 0,
             promised: 0,
@@ -163,7 +184,8 @@ impl Stage {
     }
 
     pub(crate) fn unstarted(&self) -> u32 {
-        self.spec.tasks - self.progress.next_task + self.requeued.len() as u32
+        let resting = if self.spec.gang { 0 } else { self.resting };
+        self.spec.tasks - self.progress.next_task + self.requeued.len() as u32 + resting
     }
 
     pub(crate) fn is_over(&self) -> bool {
@@ -197,6 +219,7 @@ impl Stage {
         self.progress.next_task = self.spec.tasks;
         self.progress.gang_restarting = false;
         self.requeued.clear();
+        self.resting = 0;
     }
 
     /// The task's next attempt, if its owner allowed one after this outcome.
@@ -205,6 +228,7 @@ impl Stage {
             _ if self.spec.role.is_containers() => return None,
             Outcome::Succeeded | Outcome::Superseded | Outcome::Cancelled => return None,
             Outcome::Failed => false,
+            Outcome::Requeued => true,
             Outcome::TimedOut => self.spec.requeue_on.timeout,
             Outcome::Preempted => self.spec.requeue_on.preempt,
             Outcome::Lost => self.spec.requeue_on.lost,

@@ -34,9 +34,9 @@ pub mod units;
 pub use application::{Level, RequestChange, RequestKey, Role, Wish};
 pub use attempt::{Attempt, Ending, Exit, Outcome, Report, Reported, Task};
 pub use cluster::{
-    Candidate, Cluster, Draft, FleetTotals, Forecast, Gauges, JobError, Opening, PUNCTUALITY, Pace,
-    PlanError, PromiseState, QueueState, QueueStatus, Refusal, Replay, RestoreError, SavedJob,
-    SavedStage, Settings, Slot, Started, Target, Upset, Wait, Waits,
+    Amendment, Candidate, Cluster, Draft, FleetTotals, Forecast, Gauges, JobError, Opening,
+    PUNCTUALITY, Pace, PlanError, PromiseState, QueueState, QueueStatus, Refusal, Replay,
+    RestoreError, SavedJob, SavedStage, Settings, Slot, Started, Target, Upset, Wait, Waits,
 };
 pub use effect::Effect;
 pub use event::{AskView, Event, JobView, Topics};
@@ -50,7 +50,10 @@ pub use queue::{
     QueueTable, QueueTree, QueueView, ROOT_QUEUE, RuleTable,
 };
 pub use resources::{Devices, Resources, WHOLE_GPU};
-pub use spec::{Constraint, JobSpec, Owner, Requeue, RequeueOn, SpecError, StageSpec, link_stages};
+pub use spec::{
+    Condition, Constraint, JobSpec, Owner, Pacing, Requeue, RequeueOn, SpecError, StageSpec,
+    link_stages,
+};
 pub use stall::StallWatch;
 
 /// Milliseconds since 1970 on the scheduler's clock, which never goes backwards.

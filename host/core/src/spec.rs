@@ -25,6 +25,11 @@ pub struct JobSpec {
     pub labels: Labels,
     /// Unfinished jobs that must succeed first.
     pub after: Vec<JobId>,
+    /// Those that must end in any way, and those that must end without succeeding.
+    pub after_any: Vec<JobId>,
+    pub after_failed: Vec<JobId>,
+    pub not_before: Option<Instant>,
+    pub is_held: bool,
     pub stages: Vec<StageSpec>,
 }
 
@@ -52,6 +57,29 @@ pub struct StageSpec {
     /// A task may run twice at once.
     pub speculative: bool,
     pub role: Role,
+    /// Apart, since few stages have any and a million may wait.
+    pub pacing: Option<Box<Pacing>>,
+}
+
+/// How a stage's tasks are spaced out and stopped.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Pacing {
+    /// The most that run at once.
+    pub at_once: Option<u32>,
+    /// Before an attempt that uses up a retry.
+    pub retry_delay: Millis,
+    /// The time between TERM and KILL, if that is not the host's usual one.
+    pub grace: Option<Millis>,
+    /// How long before its time limit, or a preemption, a task is warned.
+    pub warning: Option<Millis>,
+}
+
+/// How a job that another waits for must end.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Condition {
+    Success,
+    Failure,
+    Any,
 }
 
 impl Default for StageSpec {
@@ -72,6 +100,7 @@ impl Default for StageSpec {
             requeue_on: RequeueOn::default(),
             speculative: false,
             role: Role::Plain,
+            pacing: None,
         }
     }
 }
@@ -145,6 +174,16 @@ pub enum SpecError {
     Master,
     #[error("--hard needs a deadline, and a time limit for every stage")]
     Unbounded,
+    #[error("a job with --hard cannot {0}, since all of its tasks have booked their times")]
+    Booked(&'static str),
+    #[error("all of a gang runs at once, so it can have no limit on that")]
+    LimitedGang,
+    #[error(
+        "the warning would come before the task had started; give it a shorter lead than the time limit"
+    )]
+    EarlyWarning,
+    #[error("job {0} cannot both succeed and fail")]
+    Contradiction(JobId),
     #[error("stages wait for each other in a cycle: {0}")]
     Cycle(String),
     #[error("it waits for stage number {0}, which does not exist")]
@@ -233,9 +272,23 @@ pub fn link_stages<'a>(
 }
 
 impl JobSpec {
+    /// A job that is named twice comes last with the stricter condition.
+    pub fn parents(&self) -> impl Iterator<Item = (JobId, Condition)> {
+        let lists = [
+            (&self.after_any, Condition::Any),
+            (&self.after_failed, Condition::Failure),
+            (&self.after, Condition::Success),
+        ];
+        lists.into_iter().flat_map(|(ids, condition)| ids.iter().map(move |&id| (id, condition)))
+    }
+
     pub fn check(&self) -> Result<(), SpecError> {
         SpecError::count("stages", self.stages.len(), 1, limits::STAGES)?;
-        SpecError::count("jobs to wait for", self.after.len(), 0, limits::DEPENDENCIES)?;
+        SpecError::count("jobs to wait for", self.parents().count(), 0, limits::DEPENDENCIES)?;
+        let failing = std::collections::BTreeSet::from_iter(&self.after_failed);
+        if let Some(&parent) = self.after.iter().find(|parent| failing.contains(parent)) {
+            return Err(SpecError::Contradiction(parent));
+        }
         check_pairs("labels", self.labels.iter().map(|(key, value)| (&**key, &**value)))?;
         for stage in &self.stages {
             stage.check(self.stages.len()).map_err(|cause| match self.stages.len() {
@@ -257,6 +310,21 @@ impl JobSpec {
         if self.hard {
             if self.deadline.is_none() || self.stages.iter().any(|s| s.time_limit.is_none()) {
                 return Err(SpecError::Unbounded);
+            }
+            let is_paced =
+                |p: Pacing| p.at_once.is_some() || p.retry_delay > 0 || p.grace.is_some();
+            if self.stages.iter().map(StageSpec::pacing).any(is_paced) {
+                return Err(SpecError::Booked(
+                    "have a grace, a retry delay or a limit on tasks at once",
+                ));
+            }
+            if self.is_held
+                || self.not_before.is_some()
+                || self.parents().count() > self.after.len()
+            {
+                return Err(SpecError::Booked(
+                    "be held, be put off, or wait for anything but a success",
+                ));
             }
             let tasks = self.stages.iter().map(|stage| stage.tasks as usize).sum();
             SpecError::count("tasks with --hard", tasks, 1, limits::TASKS_WITH_HARD_DEADLINE)?;
@@ -304,6 +372,32 @@ pub(crate) fn order_of(stages: &[&StageSpec]) -> Result<Vec<usize>, SpecError> {
 }
 
 impl StageSpec {
+    pub fn pacing(&self) -> Pacing {
+        self.pacing.as_deref().copied().unwrap_or_default()
+    }
+
+    fn check_pacing(&self) -> Result<(), SpecError> {
+        let Pacing { at_once, retry_delay, grace, warning } = self.pacing();
+        SpecError::count(
+            "tasks at once",
+            at_once.unwrap_or(1) as usize,
+            1,
+            limits::TASKS_IN_STAGE as usize,
+        )?;
+        for (what, time) in
+            [("retry delay", Some(retry_delay)), ("grace", grace), ("warning", warning)]
+        {
+            SpecError::range(what, time.unwrap_or(0), (0, limits::DURATION), units::duration)?;
+        }
+        match () {
+            () if self.gang && at_once.is_some() => Err(SpecError::LimitedGang),
+            () if warning.zip(self.time_limit).is_some_and(|(lead, limit)| lead >= limit) => {
+                Err(SpecError::EarlyWarning)
+            }
+            () => Ok(()),
+        }
+    }
+
     /// How many tasks must start together.
     pub fn members(&self) -> u32 {
         if self.gang { self.tasks } else { 1 }
@@ -338,6 +432,7 @@ impl StageSpec {
         for (what, time) in [("time limit", self.time_limit), ("estimate", self.estimate)] {
             SpecError::range(what, time.unwrap_or(1), (1, limits::DURATION), units::duration)?;
         }
+        self.check_pacing()?;
         if self.gang && self.speculative {
             return Err(SpecError::SpeculativeGang);
         }

@@ -100,7 +100,7 @@ impl From<core::Outcome> for types::Outcome {
             core::Outcome::Failed => Self::Failed,
             core::Outcome::TimedOut => Self::TimedOut,
             core::Outcome::Lost => Self::Lost,
-            core::Outcome::Preempted => Self::Preempted,
+            core::Outcome::Preempted | core::Outcome::Requeued => Self::Preempted,
             core::Outcome::Superseded => Self::Superseded,
             core::Outcome::Cancelled => Self::Cancelled,
         }

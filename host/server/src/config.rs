@@ -24,6 +24,10 @@ pub struct Config {
     pub master_silent_after: Millis,
     #[serde(deserialize_with = "field::duration")]
     pub grant_expires_after: Millis,
+    #[serde(deserialize_with = "field::duration")]
+    pub client_silent_after: Millis,
+    #[serde(deserialize_with = "field::duration")]
+    pub retry_within: Millis,
     /// The first and last that gangs are given.
     pub gang_ports: [u16; 2],
     /// Besides root and the host's own user, on its machine.
@@ -46,6 +50,8 @@ impl Default for Config {
             keep_history: 365 * DAY,
             master_silent_after: 15 * MINUTE,
             grant_expires_after: 10 * MINUTE,
+            client_silent_after: 2 * MINUTE,
+            retry_within: 7 * DAY,
             // Below the ports that Linux hands out by itself.
             gang_ports: [20_000, 29_499],
             admins: Vec::new(),
@@ -60,6 +66,11 @@ impl Default for Config {
 }
 
 impl Config {
+    /// How long after its end a job that did not succeed keeps what it needs to run again.
+    pub(crate) fn retry_window(&self) -> Millis {
+        self.retry_within.min(self.keep_history)
+    }
+
     pub fn queues(&self) -> QueueFile {
         QueueFile { queue: self.queue.clone(), rule: self.rule.clone() }
     }

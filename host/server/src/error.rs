@@ -1,6 +1,6 @@
 //! Why a request failed.
 
-use heddle_core::{AdmissionError, JobId, QueueError, SpecError};
+use heddle_core::{AdmissionError, JobError, JobId, QueueError, SpecError};
 use heddle_sandbox::LoadError;
 use tonic::{Code, Status};
 
@@ -22,6 +22,12 @@ pub enum Error {
     UnknownNode(String),
     #[error("job {0} has already ended")]
     Ended(JobId),
+    #[error("that task of job {0} is not running; `heddle why {0}` says why")]
+    NotRunning(JobId),
+    #[error("the task's node, {0}, is unreachable")]
+    NodeAway(String),
+    #[error("{0}")]
+    Conflict(String),
     #[error("the policy was refused, and nothing changed: {0}")]
     Policy(#[from] LoadError),
     #[error("the deadline cannot be promised, so the job was not submitted: {0}")]
@@ -66,6 +72,17 @@ pub enum Error {
     Stopped,
 }
 
+impl From<JobError> for Error {
+    fn from(error: JobError) -> Self {
+        match error {
+            JobError::NotLive(job) => Self::Ended(job),
+            JobError::Queue(cause) => cause.into(),
+            JobError::Spec(cause) => cause.into(),
+            other => Self::Conflict(other.to_string()),
+        }
+    }
+}
+
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
         let code = match error {
@@ -84,6 +101,9 @@ impl From<Error> for Status {
             | Error::Policy(_) => Code::InvalidArgument,
             Error::UnknownJob(_) | Error::UnknownNode(_) => Code::NotFound,
             Error::Ended(_)
+            | Error::NotRunning(_)
+            | Error::NodeAway(_)
+            | Error::Conflict(_)
             | Error::Unregistered(_)
             | Error::NoPromise(_)
             | Error::NoPolicy

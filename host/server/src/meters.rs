@@ -55,7 +55,7 @@ impl Default for Meters {
             jobs_ended: Tally::new("state", "succeeded failed cancelled"),
             attempts_ended: Tally::new(
                 "outcome",
-                "succeeded failed timed-out lost preempted superseded cancelled",
+                "succeeded failed timed-out lost preempted requeued superseded cancelled",
             ),
             job_waits: Histogram::new([
                 0.01, 0.1, 1.0, 10.0, 60.0, 600.0, 3_600.0, 21_600.0, 86_400.0,

@@ -35,7 +35,15 @@ pub fn workload(past: Vec<PastJob>, machines: Machines) -> Result<Workload, Erro
             labels: spec::labels(&job.labels),
             // A parent from before the period is left out.
             after: job.after.iter().filter_map(|parent| new_ids.get(parent).copied()).collect(),
+            after_any: job
+                .after_any
+                .iter()
+                .chain(&job.after_failed)
+                .filter_map(|parent| new_ids.get(parent).copied())
+                .collect(),
+            not_before: job.not_before,
             stages: spec::stages(&stages)?,
+            ..JobSpec::default()
         };
         workload.jobs.push(Job {
             name: job.id.to_string().into(),

@@ -1,12 +1,12 @@
-//! Erases the environments of jobs that have ended, and deletes old jobs, a little at a time.
+//! Erases the environments of jobs that cannot run again, and deletes old jobs, a little at a time.
 //! It also keeps the sieve in step with what is there.
 
 use std::time::Duration;
 
-use heddle_core::{Millis, Usage};
+use heddle_core::Usage;
 
 use crate::{
-    Error,
+    Config, Error,
     engine::Handle,
     store::{Readers, Sieve, events, tidy},
 };
@@ -14,11 +14,11 @@ use crate::{
 const EVERY: Duration = Duration::from_secs(60);
 const ENVIRONMENTS_AT_ONCE: usize = 200;
 
-pub(crate) async fn enforce(engine: Handle, readers: Readers, keep_history: Millis) {
+pub(crate) async fn enforce(engine: Handle, readers: Readers, config: Config) {
     // The last host may have stopped between erasing and emptying the log.
     let mut log_has_secrets = true;
     loop {
-        if let Err(error) = sweep(&engine, &readers, keep_history, &mut log_has_secrets).await {
+        if let Err(error) = sweep(&engine, &readers, &config, &mut log_has_secrets).await {
             tracing::warn!("cannot delete old records for now: {error}");
         }
         tokio::time::sleep(EVERY).await;
@@ -40,12 +40,13 @@ pub(crate) async fn keep_sieve_current(sieve: Sieve, readers: Readers) {
 async fn sweep(
     engine: &Handle,
     readers: &Readers,
-    keep_history: Millis,
+    config: &Config,
     log_has_secrets: &mut bool,
 ) -> Result<(), Error> {
     let now = engine.read(|engine| Ok(engine.now())).await?;
-    let horizon = now.saturating_sub(keep_history);
-    let found = readers.read(move |db| Ok(tidy::unwanted(db, horizon)?));
+    let [horizon, retriable] =
+        [config.keep_history, config.retry_window()].map(|age| now.saturating_sub(age));
+    let found = readers.read(move |db| Ok(tidy::unwanted(db, horizon, retriable)?));
     let tidy::Unwanted { mut jobs, environments, variables, newest } = found.await?;
     *log_has_secrets |= !environments.is_empty() || !variables.is_empty();
     for asks in variables.chunks(ENVIRONMENTS_AT_ONCE).map(Vec::from) {
@@ -54,7 +55,10 @@ async fn sweep(
     for ids in environments.chunks(ENVIRONMENTS_AT_ONCE).map(Vec::from) {
         engine.call(move |engine| Ok(engine.store().erase_environments(&ids, newest)?)).await?;
     }
-    while engine.call(move |engine| Ok(engine.store().delete_an_unused_file(now)?)).await? {
+    while engine
+        .call(move |engine| Ok(engine.store().delete_an_unused_file(now, retriable)?))
+        .await?
+    {
         *log_has_secrets = true;
     }
     if *log_has_secrets {

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use heddle_core::{
-    Constraint, Gpu, JobId, JobSpec, Labels, NodeSpec, Owner, RequeueOn, Resources, Role,
+    Constraint, Gpu, JobId, JobSpec, Labels, NodeSpec, Owner, Pacing, RequeueOn, Resources, Role,
     SpecError, StageSpec, Users, WHOLE_GPU, limits, link_stages,
 };
 use heddle_proto::{self as proto, node_spec};
@@ -14,6 +14,7 @@ use crate::{Error, output_path};
 
 /// For a command and for an environment, each. Linux allows about 2 MiB for the two together.
 const COMMAND_BYTES: usize = 1 << 20;
+const INDEX_RANGES: usize = 100_000;
 /// The end of the year 9000.
 const LATEST_TIME: u64 = 221_876_928_000_000;
 
@@ -38,6 +39,10 @@ impl Submission {
         for master in job.stages.iter_mut().filter(|stage| stage.master.is_some()) {
             master.requeue_on.get_or_insert_default().lost = true;
         }
+        job.stages
+            .iter_mut()
+            .filter(|stage| !stage.indices.is_empty())
+            .try_for_each(count_indices)?;
         if job.stages.iter().any(|stage| stage.container_priority.is_some()) {
             return Err(Error::Invalid("only the host may set container_priority".into()));
         }
@@ -51,8 +56,12 @@ impl Submission {
         if job.environment.last().is_some_and(|last| *last != 0) {
             return Err(Error::Invalid("the environment's last entry has no zero byte".into()));
         }
-        if job.deadline > Some(LATEST_TIME) {
-            return Err(Error::Invalid("the deadline is after the year 9000".into()));
+        if has_console(&job.stages) && !job.runs_once() {
+            let cause = "only a job of one task, which is never run again, can have a terminal or standard input";
+            return Err(Error::Invalid(cause.into()));
+        }
+        if job.deadline.max(job.not_before) > Some(LATEST_TIME) {
+            return Err(Error::Invalid("the start or the deadline is after the year 9000".into()));
         }
         for stage in &job.stages {
             check_command(stage).map_err(|cause| match job.stages.len() {
@@ -60,6 +69,7 @@ impl Submission {
                 _ => Error::Invalid(format!("stage {:?}: {cause}", stage.name)),
             })?;
         }
+        let ids = |ids: &[u64]| ids.iter().copied().map(JobId).collect();
         let spec = JobSpec {
             owner,
             queue: job.queue.as_str().into(),
@@ -67,7 +77,11 @@ impl Submission {
             deadline: job.deadline,
             hard: job.hard,
             labels: labels(&job.labels),
-            after: job.after.iter().copied().map(JobId).collect(),
+            after: ids(&job.after),
+            after_any: ids(&job.after_any),
+            after_failed: ids(&job.after_failed),
+            not_before: job.not_before,
+            is_held: job.held,
             stages: stages(&job.stages)?,
         };
         let environment_sha256 = Sha256::digest(&job.environment).into();
@@ -89,9 +103,30 @@ impl Submission {
         }
     }
 
+    pub(crate) fn is_attended(&self) -> bool {
+        has_console(&self.job.stages)
+    }
+
     pub(crate) fn files(&self) -> impl Iterator<Item = &proto::StagedFile> {
         self.job.stages.iter().flat_map(|stage| &stage.command).flat_map(|command| &command.files)
     }
+}
+
+fn count_indices(stage: &mut proto::Stage) -> Result<(), Error> {
+    SpecError::count("ranges of indices", stage.indices.len(), 0, INDEX_RANGES)?;
+    let count = proto::Indices::new(&stage.indices).map(|indices| indices.count());
+    let count = count
+        .ok_or_else(|| Error::Invalid("the ranges of indices must rise, and not overlap".into()))?;
+    if stage.gang || stage.master.is_some() || *stage.tasks.get_or_insert(count) != count {
+        return Err(Error::Invalid(
+            "an array cannot be a gang or a master, or have another count of tasks".into(),
+        ));
+    }
+    Ok(())
+}
+
+pub(crate) fn has_console(stages: &[proto::Stage]) -> bool {
+    stages.iter().flat_map(|stage| &stage.command).any(|command| command.console.is_some())
 }
 
 /// Copies the parts that a queue can fill in.
@@ -116,7 +151,9 @@ pub(crate) fn check_words(command: &proto::Command) -> Result<(), Error> {
     }
     SpecError::count("bytes of command", command.encoded_len(), 0, COMMAND_BYTES)?;
     let mut texts = command.argv.iter().chain(&command.env).chain([&command.cwd]);
-    if texts.any(|text| text.contains(&0)) || command.output.contains('\0') {
+    if texts.any(|text| text.contains(&0))
+        || [&command.output, &command.error].iter().any(|path| path.contains('\0'))
+    {
         return invalid("a command, variable or path contains a zero byte");
     }
     if command.env.iter().any(|entry| entry.starts_with(b"=") || !entry.contains(&b'=')) {
@@ -134,7 +171,20 @@ fn check_command(stage: &proto::Stage) -> Result<(), Error> {
     }
     check_files(&command.files)?;
     command.container.iter().try_for_each(|container| check_container(container, command))?;
-    output_path::check(&command.output, stage.speculative)
+    let is_staged = command.files.iter().any(|file| file.name.as_bytes() == command.argv[0]);
+    if command.is_script && (!is_staged || command.container.is_some() || stage.master.is_some()) {
+        return Err(Error::Invalid(
+            "a batch script must be staged, and can have neither an image nor --master".into(),
+        ));
+    }
+    if stage.warning.is_some_and(|warning| {
+        !(1..=31).contains(&warning.signal) || [9, 19].contains(&warning.signal)
+    }) {
+        return Err(Error::Invalid(
+            "a warning must be a signal from 1 to 31 that can be caught".into(),
+        ));
+    }
+    output_path::check(command, stage.speculative)
 }
 
 fn check_files(files: &[proto::StagedFile]) -> Result<(), Error> {
@@ -201,7 +251,14 @@ pub(crate) fn stages(stages: &[proto::Stage]) -> Result<Vec<StageSpec>, Error> {
 /// It waits for no other.
 pub(crate) fn stage(stage: &proto::Stage) -> StageSpec {
     let proto::RequeueOn { preempt, lost, timeout } = stage.requeue_on.unwrap_or_default();
+    let pacing = Pacing {
+        at_once: stage.at_once,
+        retry_delay: stage.retry_delay_ms,
+        grace: stage.grace_ms,
+        warning: stage.warning.map(|warning| warning.lead_ms),
+    };
     StageSpec {
+        pacing: (pacing != Pacing::default()).then(|| pacing.into()),
         name: stage.name.as_str().into(),
         after: Box::default(),
         tasks: stage.tasks.unwrap_or(1),

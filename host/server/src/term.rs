@@ -93,7 +93,7 @@ impl Term {
         let (readers, mut chores, keeper) =
             (Readers::new(setup.location.clone()), JoinSet::new(), swapper.clone());
         chores.spawn(async { _ = keeper.keep_a_policy_running().await });
-        chores.spawn(retention::enforce(engine.clone(), readers.clone(), config.keep_history));
+        chores.spawn(retention::enforce(engine.clone(), readers.clone(), config.clone()));
         let sieve = Sieve::default();
         chores.spawn(retention::keep_sieve_current(sieve.clone(), readers.clone()));
         let routes = Services::new(engine, readers, swapper, sieve, setup.clone()).routes();

@@ -73,7 +73,8 @@ pub(crate) async fn page(
         (choice.stage, choice.task) = (Some(failed.stage.clone()), Some(failed.task));
     }
     choice.stage = choice.stage.or_else(|| Some(detail.stages.first()?.name.clone()));
-    choice.task = choice.task.or(Some(0));
+    let stage = detail.stages.iter().find(|stage| choice.stage.as_ref() == Some(&stage.name));
+    choice.task = choice.task.or(stage.map(|stage| stage.first_index));
     let timeline = Timeline::new(&detail.attempts, &visit.zone);
     render(&JobPage {
         is_own: me.admin || me.user == job.user,

@@ -76,7 +76,7 @@ impl Cgroup {
             .unwrap_or(0)
     }
 
-    /// Moving one thread, which is all that a supervisor has, spares v1 a slow global lock.
+    /// Moving one thread, which is all that a supervisor has between tasks, spares v1 a slow global lock.
     fn join(&self, folder: &Path) -> io::Result<()> {
         write(folder, if self.tree.is_v2 { "cgroup.procs" } else { "tasks" }, 0)
     }

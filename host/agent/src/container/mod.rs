@@ -4,13 +4,15 @@
 mod engine;
 mod mounts;
 mod spec;
+mod visit;
 
 use std::{
     fs::File,
     io::{self, Write},
-    os::fd::AsFd,
+    os::fd::{FromRawFd, RawFd},
     path::Path,
     pin::{Pin, pin},
+    process::ExitCode,
     time::Duration,
 };
 
@@ -20,11 +22,11 @@ use bollard::{
     models::{ContainerState, ContainerStateStatusEnum},
     query_parameters::{
         AttachContainerOptions, CreateContainerOptions, CreateImageOptions, KillContainerOptions,
-        StatsOptions,
+        ResizeContainerTTYOptions, StatsOptions,
     },
 };
 pub(crate) use engine::{Engine, cause, remove_orphan, sockets};
-use heddle_proto::{Launch, Report, Start, report::Exit};
+use heddle_proto::{Console, Launch, Report, Start, report::Exit};
 use tokio::{
     io::AsyncWriteExt,
     signal::unix::{Signal, SignalKind, signal},
@@ -41,12 +43,18 @@ const PAUSE: Duration = Duration::from_secs(1);
 const SAMPLE_EVERY: Duration = Duration::from_secs(1);
 const LAST_OUTPUT_PATIENCE: Duration = Duration::from_secs(10);
 
-/// Runs a keeper. Standard input is a socket that gives the order and takes the report. It fails
-/// unless the container is surely gone.
-pub async fn contain() -> io::Result<()> {
-    let mut terms = signal(SignalKind::terminate())?;
-    let mut channel = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+/// Runs a keeper. `channel` is a socket that it has inherited, which gives the order and takes the
+/// report. It fails unless the container is surely gone.
+pub async fn contain(channel: RawFd) -> io::Result<ExitCode> {
+    let (mut terms, warnings) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::user_defined1())?);
+    #[expect(unsafe_code, reason = "the standard streams are the task's")]
+    // SAFETY: The supervisor has passed this descriptor for this process to own.
+    let mut channel = unsafe { File::from_raw_fd(channel) };
     let start: Start = record::read_frame(&mut channel)?;
+    if start.is_visit {
+        return visit::run(start).await.map_err(|error| io::Error::other(cause(error)));
+    }
     let (launch, place) =
         (start.launch.clone().unwrap_or_default(), start.place.clone().unwrap_or_default());
     let engine = match Engine::connect(Path::new(&place.engine)).await {
@@ -54,8 +62,8 @@ pub async fn contain() -> io::Result<()> {
         Err(error) => {
             let exit =
                 Exit::NotStarted(format!("the container engine does not answer: {}", cause(error)));
-            return channel
-                .write_all(&record::frame(&Report { exit: Some(exit), ..Report::default() }));
+            channel.write_all(&record::frame(&Report { exit: Some(exit), ..Report::default() }))?;
+            return Ok(ExitCode::SUCCESS);
         }
     };
     let keeper = Keeper { engine, name: place.name, launch };
@@ -68,12 +76,12 @@ pub async fn contain() -> io::Result<()> {
         Err(cause) => Err(cause),
     };
     let report = match started {
-        Ok(output) => keeper.attend(output, &mut terms).await,
+        Ok(output) => keeper.attend(output, &mut terms, warnings).await,
         Err(cause) => Report { exit: Some(Exit::NotStarted(cause)), ..Report::default() },
     };
     channel.write_all(&record::frame(&report))?;
     mounts::unpin(&keeper.name);
-    keeper.engine.remove(&keeper.name).await.map_err(io::Error::other)
+    keeper.engine.remove(&keeper.name).await.map(|()| ExitCode::SUCCESS).map_err(io::Error::other)
 }
 
 type Output = Pin<Box<dyn Stream<Item = Result<LogOutput, Error>> + Send>>;
@@ -120,7 +128,7 @@ impl Keeper {
                 return Err("the container engine dropped the request for GPUs".into());
             }
         }
-        let output = self.attach().await.map_err(cause)?;
+        let output = self.attach(self.launch.console).await.map_err(cause)?;
         match api.start_container(name, None).await {
             Err(refusal @ Error::DockerResponseServerError { .. }) => Err(cause(refusal)),
             // With no answer it may be running, so it is attended until the engine says.
@@ -128,9 +136,13 @@ impl Keeper {
         }
     }
 
-    async fn attend(&self, output: Output, terms: &mut Signal) -> Report {
+    async fn attend(&self, output: Output, terms: &mut Signal, warnings: Signal) -> Report {
         let mut report = Report::default();
         let mut problem = None;
+        let resize = async |h: u16, w: u16| {
+            let size = ResizeContainerTTYOptions { h: h.into(), w: w.into() };
+            self.engine.api.resize_container_tty(&self.name, size).await
+        };
         let ended = {
             let (mut copying, mut is_copied) =
                 (pin!(self.copy_all(Some(output), &mut problem)), false);
@@ -138,6 +150,8 @@ impl Keeper {
                 ended = self.end() => ended,
                 never = async { (&mut copying).await; is_copied = true; std::future::pending().await } => never,
                 never = self.stop_when_told(terms) => never,
+                never = self.pass_warnings(warnings) => never,
+                never = visit::follow_size(&self.launch, resize) => never,
                 never = self.sample(&mut report) => never,
             };
             if !is_copied && timeout(LAST_OUTPUT_PATIENCE, copying).await.is_err() {
@@ -177,14 +191,19 @@ impl Keeper {
         }
     }
 
-    async fn attach(&self) -> Result<Output, Error> {
+    async fn attach(&self, console: Option<Console>) -> Result<Output, Error> {
         let options = AttachContainerOptions {
             stream: true,
+            stdin: console.is_some(),
             stdout: true,
             stderr: true,
             ..Default::default()
         };
-        Ok(self.engine.api.attach_container(&self.name, Some(options)).await?.output)
+        let attached = self.engine.api.attach_container(&self.name, Some(options)).await?;
+        if console.is_some() {
+            visit::feed(attached.input);
+        }
+        Ok(attached.output)
     }
 
     /// An engine can be restarted under a running container, which cuts its output off.
@@ -204,26 +223,38 @@ impl Keeper {
             }
             problem.get_or_insert("some came while the container engine was away".into());
             sleep(PAUSE / 10).await;
-            output = self.attach().await.ok();
+            output = self.attach(None).await.ok();
         }
     }
 
-    async fn stop_when_told<T>(&self, terms: &mut Signal) -> T {
-        let send = async |signal: &str| {
-            let options = KillContainerOptions { signal: signal.into() };
-            // It may have ended already.
-            let _ = self.engine.api.kill_container(&self.name, Some(options)).await;
-        };
+    async fn send(&self, signal: &str) {
+        let options = KillContainerOptions { signal: signal.into() };
+        // It may have ended already.
+        let _ = self.engine.api.kill_container(&self.name, Some(options)).await;
+    }
+
+    async fn pass_warnings(&self, mut warnings: Signal) -> ! {
+        loop {
+            warnings.recv().await;
+            self.send(&self.launch.warning_signal.to_string()).await;
+        }
+    }
+
+    async fn stop_when_told(&self, terms: &mut Signal) -> ! {
         terms.recv().await;
-        send("SIGTERM").await;
+        self.send("SIGTERM").await;
+        // A shell on a terminal ignores TERM.
+        if visit::has_terminal(&self.launch) {
+            self.send("SIGHUP").await;
+        }
         sleep(Duration::from_millis(self.launch.grace_ms)).await;
         loop {
-            send("SIGKILL").await;
+            self.send("SIGKILL").await;
             sleep(PAUSE).await;
         }
     }
 
-    async fn sample<T>(&self, report: &mut Report) -> T {
+    async fn sample(&self, report: &mut Report) -> ! {
         loop {
             let options = StatsOptions { stream: false, one_shot: true };
             if let Some(Ok(stats)) = self.engine.api.stats(&self.name, Some(options)).next().await {

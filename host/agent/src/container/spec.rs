@@ -15,7 +15,7 @@ use crate::{
     progress,
 };
 
-fn text(bytes: &[u8]) -> String {
+pub(super) fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).into_owned()
 }
 
@@ -96,6 +96,10 @@ pub(super) fn body(
         env: Some(environment.iter().map(|(key, value)| format!("{key}={value}")).collect()),
         working_dir: Some(text(&launch.cwd)),
         user: Some(format!("{uid}:{gid}")),
+        attach_stdin: launch.console.map(|_| true),
+        open_stdin: launch.console.map(|_| true),
+        stdin_once: launch.console.map(|_| true),
+        tty: launch.console.map(|console| console.terminal.is_some()),
         attach_stdout: Some(true),
         attach_stderr: Some(true),
         host_config: Some(host_config),

@@ -3,8 +3,10 @@
 //! It serves one connection to its end before it accepts the next. A new agent therefore hears of
 //! every launch that the old one got through, which is what makes repeating the others safe.
 
+mod console;
 mod spawn;
 mod task;
+mod visitor;
 
 use std::{
     fs::File,
@@ -20,8 +22,8 @@ use std::{
 };
 
 use heddle_proto::{
-    SlotRecord, Start, SupervisorOrder, folder::private_file, launch::Output,
-    supervisor_order::Order,
+    SlotRecord, Start, SupervisorOrder, Visit, folder::private_file, frame::Content,
+    launch::Output, supervisor_order::Order,
 };
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
@@ -42,6 +44,8 @@ struct Supervisor<'a> {
     file: File,
     record: SlotRecord,
     task: Option<Task>,
+    /// What that task was started with.
+    start: Start,
     cgroup: Cgroup,
     kill_rank: KillRank,
     buffer: Vec<u8>,
@@ -66,6 +70,7 @@ pub fn supervise(root: &Path, slot: u32) -> io::Result<()> {
         file: private_file().open(folder::record_path(root, slot))?,
         record: SlotRecord::default(),
         task: None,
+        start: Start::default(),
         cgroup: Cgroup::new(slot),
         kill_rank: KillRank::open(),
         buffer: vec![0; crate::output::CHUNK],
@@ -75,6 +80,12 @@ pub fn supervise(root: &Path, slot: u32) -> io::Result<()> {
         supervisor.step()?;
     }
     Ok(())
+}
+
+/// `None` for a container's keeper, which must not be killed in its place.
+fn kill_rank(start: &Start) -> Option<i16> {
+    let each = start.launch.as_ref()?.resources.as_ref().filter(|_| start.place.is_none())?;
+    Some(memory_kill_rank(each.memory_mib))
 }
 
 impl Supervisor<'_> {
@@ -127,9 +138,22 @@ impl Supervisor<'_> {
         match (order, &mut self.task) {
             (Some(Order::Start(start)), None) => self.launch(start)?,
             (Some(Order::Stop(_)), Some(task)) => task.stop(),
+            (Some(Order::Notice(notice)), Some(task)) if notice.attempt == self.record.attempt => {
+                notice.order.into_iter().for_each(|order| task.take_notice(order));
+            }
+            (Some(Order::Visit(visit)), _) => _ = self.receive(visit),
             _ => {}
         }
         Ok(())
+    }
+
+    fn receive(&mut self, Visit { socket, opening }: Visit) -> io::Result<()> {
+        let link = heddle_proto::socket::connect_blocking(&folder::slots_in(self.root), &socket)?;
+        let purpose = opening.and_then(|opening| opening.purpose);
+        let enter =
+            || self.task.as_mut().ok_or("the task has ended")?.receive(&self.start, purpose, &link);
+        let entered = self.kill_rank.passing_on(kill_rank(&self.start), enter);
+        entered.or_else(|cause| console::send(&link, Content::Failure(cause)))
     }
 
     /// Nothing starts without its limits and its record. If either fails the supervisor exits, which
@@ -138,7 +162,7 @@ impl Supervisor<'_> {
         let (Some(launch), Some(tree)) = (&start.launch, &start.cgroups) else {
             return Err(io::ErrorKind::InvalidData.into());
         };
-        // A container has limits of its own, and its keeper must not be killed in its place.
+        // A container has limits of its own.
         let each = launch.resources.as_ref().filter(|_| start.place.is_none());
         let limits = Limits {
             cpu_millis: each.map_or(1_000, |each| each.cpu_millis),
@@ -160,18 +184,19 @@ impl Supervisor<'_> {
         };
         self.save()?;
         let run = || Task::start(&start, launch, folder::log_path(self.root, attempt));
-        match self.kill_rank.passing_on(each.map(|each| memory_kill_rank(each.memory_mib)), run) {
+        match self.kill_rank.passing_on(kill_rank(&start), run) {
             Ok(task) => self.task = Some(task),
             Err(cause) => self.conclude(record::not_started(launch.attempt, cause)),
         }
         if self.task.is_some() && matches!(launch.output, Some(Output::File(_))) {
             self.tell_agent();
         }
+        self.start = start;
         Ok(())
     }
 
     fn conclude(&mut self, record: SlotRecord) {
-        self.record = record;
+        (self.record, self.start) = (record, Start::default());
         // The agent still hears of it. Only if that is lost too is the task taken for lost.
         let _ = self.save();
         self.tell_agent();

@@ -5,7 +5,7 @@ use std::{
     fs::{self, File, OpenOptions},
     io::{self, Write},
     os::{
-        fd::OwnedFd,
+        fd::{AsRawFd, OwnedFd},
         unix::{
             ffi::OsStrExt,
             fs::{FileExt, OpenOptionsExt},
@@ -20,15 +20,15 @@ use std::{
 use heddle_proto::{Launch, OutputFile, Start, program, variables};
 use rustix::{
     fs::{Mode, OFlags},
-    io::Errno,
-    process::Pid,
+    io::{Errno, FdFlags},
+    process::{Pid, ioctl_tiocsctty, setsid},
 };
 
 use crate::{
     CONTAIN_COMMAND,
     processes::{TAG, own_program},
     record,
-    users::stay_guest,
+    users::{as_guest, stay_guest},
 };
 
 fn path(bytes: &[u8]) -> &Path {
@@ -68,13 +68,58 @@ pub(super) fn open_output(output: &OutputFile) -> Result<File, String> {
     open().map_err(|cause: io::Error| format!("cannot write to {}: {cause}", path.display()))
 }
 
+pub(super) struct Streams {
+    pub(super) stdin: Stdio,
+    pub(super) stdout: Stdio,
+    pub(super) stderr: Stdio,
+    pub(super) is_terminal: bool,
+}
+
+impl Streams {
+    pub(super) fn of_terminal(terminal: OwnedFd) -> io::Result<Self> {
+        let (stdin, stdout) = (terminal.try_clone()?.into(), terminal.try_clone()?.into());
+        Ok(Self { stdin, stdout, stderr: terminal.into(), is_terminal: true })
+    }
+
+    /// In a group of its own, since a script's `kill 0` must not reach the supervisor.
+    fn spawn(self, command: &mut Command) -> io::Result<Pid> {
+        let take_terminal = || Ok(setsid().and_then(|_| ioctl_tiocsctty(rustix::stdio::stdin()))?);
+        if self.is_terminal {
+            #[expect(unsafe_code, reason = "`Command` cannot give a process its terminal")]
+            // SAFETY: It only makes system calls.
+            unsafe {
+                command.pre_exec(take_terminal);
+            }
+        } else {
+            command.process_group(0);
+        }
+        let child = command.stdin(self.stdin).stdout(self.stdout).stderr(self.stderr).spawn()?;
+        Ok(Pid::from_child(&child))
+    }
+}
+
+pub(super) fn no_switch(cause: io::Error) -> String {
+    format!("its node cannot act as its user: {cause}")
+}
+
+/// For a container, it starts the keeper, and gives the socket that its report comes on.
+pub(super) fn start(start: &Start, streams: Streams) -> Result<(Pid, Option<UnixStream>), String> {
+    let (launch, guest) =
+        (start.launch.as_ref().ok_or("there is no launch")?, start.guest.as_ref());
+    if start.place.is_none() {
+        return Ok((
+            as_guest(guest, || spawn(launch, guest.is_some(), streams)).map_err(no_switch)??,
+            None,
+        ));
+    }
+    let keeper = spawn_keeper(start, launch, streams);
+    keeper
+        .map(|(pid, socket)| (pid, Some(socket)))
+        .map_err(|cause| format!("cannot start its keeper: {cause}"))
+}
+
 /// For a guest, call this as them.
-pub(super) fn spawn(
-    launch: &Launch,
-    is_guest: bool,
-    stdout: Stdio,
-    stderr: Stdio,
-) -> Result<Pid, String> {
+fn spawn(launch: &Launch, is_guest: bool, streams: Streams) -> Result<Pid, String> {
     let mut argv = launch.argv.iter().map(|word| OsStr::from_bytes(word));
     let name = Path::new(argv.next().ok_or("its command is empty")?);
     // Giving `Command` a full path keeps it on the fast `posix_spawn`.
@@ -84,24 +129,18 @@ pub(super) fn spawn(
     let mut command = Command::new(&program);
     if is_guest {
         #[expect(unsafe_code, reason = "`Command::uid` would drop the user's groups")]
-        // SAFETY: It only makes system calls, and this process has one thread.
+        // SAFETY: It only makes system calls.
         unsafe {
             command.pre_exec(stay_guest);
         }
     }
-    let spawned = command
+    command
         .arg0(name)
         .args(argv)
         .current_dir(path(&launch.cwd))
         .env_clear()
-        .envs(environment.map(|(key, value)| (OsStr::from_bytes(key), OsStr::from_bytes(value))))
-        .stdin(Stdio::null())
-        .stdout(stdout)
-        .stderr(stderr)
-        // A script's `kill 0` must not reach the supervisor.
-        .process_group(0)
-        .spawn();
-    spawned.map(|child| Pid::from_child(&child)).map_err(|cause| {
+        .envs(environment.map(|(key, value)| (OsStr::from_bytes(key), OsStr::from_bytes(value))));
+    streams.spawn(&mut command).map_err(|cause| {
         let hint = match Errno::from_io_error(&cause) {
             Some(Errno::NOEXEC) => "; a script must begin with a line such as #!/bin/sh",
             Some(Errno::NOENT) if program.exists() => {
@@ -113,24 +152,20 @@ pub(super) fn spawn(
     })
 }
 
-/// Starts the keeper of a container, and gives the socket that its report comes on.
-pub(super) fn spawn_keeper(
-    start: &Start,
-    launch: &Launch,
-    stdout: Stdio,
-    stderr: Stdio,
-) -> io::Result<(Pid, UnixStream)> {
+fn spawn_keeper(start: &Start, launch: &Launch, streams: Streams) -> io::Result<(Pid, UnixStream)> {
     let (mut ours, theirs) = UnixStream::pair()?;
+    // Only this thread spawns, so no other child can inherit it.
+    rustix::io::fcntl_setfd(&theirs, FdFlags::empty())?;
     let tag = variables(&launch.environment).filter(|(key, _)| *key == TAG.as_bytes()).last();
-    let keeper = own_program(CONTAIN_COMMAND)
-        .envs(tag.map(|(_, value)| (TAG, OsStr::from_bytes(value))))
-        .stdin(OwnedFd::from(theirs))
-        .stdout(stdout)
-        .stderr(stderr)
-        .spawn()?;
+    let mut keeper = own_program(CONTAIN_COMMAND);
+    keeper
+        .arg(theirs.as_raw_fd().to_string())
+        .envs(tag.map(|(_, value)| (TAG, OsStr::from_bytes(value))));
+    let pid = streams.spawn(&mut keeper)?;
+    drop(theirs);
     // If it has died already, it is collected like any other.
     let _ = ours.write_all(&record::frame(start));
-    Ok((Pid::from_child(&keeper), ours))
+    Ok((pid, ours))
 }
 
 /// This process's `oom_score_adj`, and what that was at first.

@@ -11,10 +11,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use heddle_proto::{ContainerPlace, Launch, Report, Start, launch::Output, report::Exit};
-use rustix::process::{Pid, Signal};
+use heddle_proto::{
+    ContainerPlace, Launch, Report, Start, launch::Output, notice, opening::Purpose,
+    program::shell_status, report::Exit,
+};
+use rustix::process::{Pid, Signal, kill_process};
 
-use super::spawn;
+use super::{
+    console::{Console, Input},
+    spawn::{self, Streams},
+    visitor::Visitor,
+};
 use crate::{
     cgroup::Cgroup,
     container,
@@ -25,16 +32,28 @@ use crate::{
 };
 
 const SAMPLE_EVERY: Duration = Duration::from_secs(1);
+const MOST_VISITORS: usize = 32;
+
+fn after(millis: u64) -> Instant {
+    Instant::now() + Duration::from_millis(millis)
+}
 
 pub(super) struct Task {
     attempt: u64,
     main: Pid,
+    console: Option<Console>,
+    visitors: Vec<Visitor>,
+    warning: Option<Signal>,
+    warn_at: Option<Instant>,
+    warned: bool,
+    /// When its notice runs out.
+    stop_at: Option<Instant>,
     exit: Option<Exit>,
     grace: Duration,
     kill_at: Option<Instant>,
     stopped: bool,
     /// Standard output, then standard error. Holding the write ends saves a wake-up at each exit.
-    pipes: Vec<(PipeReader, PipeWriter)>,
+    pipes: Pipes,
     log: Writer,
     has_own_file: bool,
     tells_output: bool,
@@ -47,55 +66,78 @@ pub(super) struct Task {
     was_killed_for_memory: bool,
 }
 
+type Pipes = Vec<(PipeReader, PipeWriter)>;
+
+/// Call it as the task's user: only a pipe's maker may open it again, as /dev/stdout.
+fn open_streams(launch: &Launch, pipes: &mut Pipes) -> Result<(Streams, Option<Input>), String> {
+    spawn::prepare(launch)?;
+    let cannot = |cause: io::Error| format!("cannot set up its streams: {cause}");
+    let console = launch.console.map(|console| Input::open(console.terminal));
+    let (input, stdin) = console.transpose().map_err(cannot)?.unzip();
+    let stdin = match stdin {
+        Some(terminal) if launch.console.is_some_and(|console| console.terminal.is_some()) => {
+            return Ok((Streams::of_terminal(terminal).map_err(cannot)?, input));
+        }
+        other => other.map_or(Stdio::null(), Stdio::from),
+    };
+    let mut pipe = || -> io::Result<Stdio> {
+        let (reader, writer) = io::pipe()?;
+        pipes.push((reader, writer.try_clone()?));
+        Ok(writer.into())
+    };
+    let (stdout, stderr) = match &launch.output {
+        None => (pipe().map_err(cannot)?, pipe().map_err(cannot)?),
+        Some(Output::Discard(_)) => (Stdio::null(), Stdio::null()),
+        Some(Output::File(output)) => {
+            let file = spawn::open_output(output)?;
+            let errors = output
+                .error
+                .as_deref()
+                .map_or_else(|| file.try_clone().map_err(cannot), spawn::open_output)?;
+            (file.into(), errors.into())
+        }
+    };
+    Ok((Streams { stdin, stdout, stderr, is_terminal: false }, input))
+}
+
 impl Task {
     pub(super) fn start(start: &Start, launch: &Launch, log: PathBuf) -> Result<Self, String> {
-        let guest = start.guest.as_ref();
-        let no_switch = |cause| format!("its node cannot act as its user: {cause}");
-        let open = || {
-            spawn::prepare(launch)?;
-            let Some(Output::File(output)) = &launch.output else { return Ok(None) };
-            spawn::open_output(output).map(Some)
-        };
-        let file = as_guest(guest, open).map_err(no_switch)??;
         let mut pipes = Vec::new();
-        let mut stream = || -> io::Result<Stdio> {
-            Ok(match (&file, &launch.output) {
-                (Some(file), _) => file.try_clone()?.into(),
-                (None, Some(_)) => Stdio::null(),
-                (None, None) => {
-                    // Only a pipe's maker may open it again, as /dev/stdout.
-                    let (reader, writer) = as_guest(guest, io::pipe)??;
-                    pipes.push((reader, writer.try_clone()?));
-                    writer.into()
-                }
-            })
-        };
-        let streams = stream().and_then(|stdout| Ok((stdout, stream()?)));
-        let (stdout, stderr) = streams.map_err(|cause| format!("cannot set up output: {cause}"))?;
-        let (main, container, extra_grace) = match start.place.clone() {
-            None => {
-                let spawned =
-                    as_guest(guest, || spawn::spawn(launch, guest.is_some(), stdout, stderr));
-                (spawned.map_err(no_switch)??, None, Duration::ZERO)
-            }
-            Some(place) => {
-                let keeper = spawn::spawn_keeper(start, launch, stdout, stderr);
-                let (pid, socket) =
-                    keeper.map_err(|cause| format!("cannot start its keeper: {cause}"))?;
-                (pid, Some((place, socket)), container::EXTRA_GRACE)
+        let opened = as_guest(start.guest.as_ref(), || open_streams(launch, &mut pipes));
+        let (streams, input) = opened.map_err(spawn::no_switch)??;
+        let console = input
+            .map(Console::new)
+            .transpose()
+            .map_err(|cause| format!("cannot start a thread: {cause}"))?;
+        let (main, keeper) = match spawn::start(start, streams) {
+            Ok(started) => started,
+            Err(cause) => {
+                console.map(Console::close);
+                return Err(cause);
             }
         };
+        let container = start.place.clone().zip(keeper);
+        let extra_grace = if container.is_some() { container::EXTRA_GRACE } else { Duration::ZERO };
+        // These two pass the real one on.
+        let is_wrapped = container.is_some() || launch.is_script;
+        let warning = Signal::from_named_raw(launch.warning_signal);
         Ok(Self {
             attempt: launch.attempt,
             tells_output: launch.tells_output,
             main,
+            console,
+            visitors: Vec::new(),
+            warning: warning.map(|signal| if is_wrapped { Signal::USR1 } else { signal }),
+            warn_at: launch.warn_in_ms.map(after),
+            warned: false,
+            stop_at: None,
             exit: None,
             grace: Duration::from_millis(launch.grace_ms) + extra_grace,
             kill_at: None,
             stopped: false,
             pipes,
             log: Writer::new(log, start.max_log_bytes),
-            has_own_file: file.is_some(),
+            has_own_file: matches!(launch.output, Some(Output::File(_))),
             container,
             booked_mib: launch.resources.as_ref().map_or(0, |each| each.memory_mib),
             next_sample: Instant::now() + SAMPLE_EVERY,
@@ -124,11 +166,62 @@ impl Task {
         length
     }
 
-    pub(super) fn stop(&mut self) {
+    /// `start` is the task's own.
+    pub(super) fn receive(
+        &mut self,
+        start: &Start,
+        purpose: Option<Purpose>,
+        link: &UnixStream,
+    ) -> Result<(), String> {
+        match (purpose, &self.console) {
+            (Some(Purpose::Console(_)), Some(console)) => link
+                .try_clone()
+                .and_then(|link| console.attach(link))
+                .map_err(|cause| cause.to_string()),
+            _ if self.kill_at.is_some() => Err("the task is ending".into()),
+            _ if self.visitors.len() >= MOST_VISITORS => {
+                Err(format!("{MOST_VISITORS} programs have entered the task already"))
+            }
+            (Some(Purpose::Exec(exec)), _) => {
+                Visitor::admit(start, exec, link).map(|new| self.visitors.push(new))
+            }
+            _ => Err("the task has no console".into()),
+        }
+    }
+
+    fn note_stop(&mut self) {
         // If it has just ended by itself, its own status must count.
         self.reap();
         self.stopped |= self.exit.is_none();
+    }
+
+    pub(super) fn stop(&mut self) {
+        self.note_stop();
         self.terminate();
+    }
+
+    /// The host repeats these when it comes back.
+    pub(super) fn take_notice(&mut self, order: notice::Order) {
+        match order {
+            _ if self.stopped => {}
+            notice::Order::WarnInMs(millis) => {
+                self.warned &= millis == 0;
+                self.warn_at = Some(after(millis));
+            }
+            notice::Order::StopInMs(millis) => {
+                self.note_stop();
+                (self.warn_at, self.stop_at) = (Some(after(0)), Some(after(millis)));
+            }
+        }
+    }
+
+    fn warn(&mut self) {
+        self.reap();
+        if let Some(signal) =
+            self.warning.filter(|_| !self.warned && self.exit.is_none() && self.kill_at.is_none())
+        {
+            self.warned = kill_process(self.main, signal).is_ok();
+        }
     }
 
     fn terminate(&mut self) {
@@ -136,17 +229,32 @@ impl Task {
             self.kill_at = Some(Instant::now() + self.grace);
             // A stopped process cannot act on TERM until it runs again.
             signal_descendants(&[Signal::TERM, Signal::CONT]);
+            // A shell on a terminal ignores TERM. A keeper must outlive its container.
+            let has_terminal = self.console.as_ref().is_some_and(Console::is_terminal);
+            let own = (has_terminal && self.container.is_none() && self.exit.is_none())
+                .then_some(self.main);
+            let shells = self.visitors.iter().map(|visitor| visitor.pid).chain(own);
+            shells.for_each(|pid| _ = kill_process(pid, Signal::HUP));
         }
     }
 
     pub(super) fn time_to_wake(&self) -> Duration {
-        let next = self.kill_at.map_or(self.next_sample, |at| at.min(self.next_sample));
+        let next = [self.kill_at, self.warn_at, self.stop_at]
+            .into_iter()
+            .flatten()
+            .fold(self.next_sample, Instant::min);
         next.saturating_duration_since(Instant::now())
     }
 
     /// Does whatever is due.
     pub(super) fn wake(&mut self, cgroup: &mut Cgroup) {
         let now = Instant::now();
+        if self.warn_at.take_if(|at| *at <= now).is_some() {
+            self.warn();
+        }
+        if self.stop_at.take_if(|at| *at <= now).is_some() {
+            self.terminate();
+        }
         if self.kill_at.is_some_and(|at| at <= now) {
             signal_descendants(&[Signal::KILL]);
             self.kill_at = Some(Instant::now() + SWEEP);
@@ -174,6 +282,11 @@ impl Task {
                 }
                 return false;
             };
+            for visitor in
+                self.visitors.extract_if(.., |visitor| visitor.pid.as_raw_pid() == ended.pid)
+            {
+                let _ = visitor.status.set(shell_status(ended.status));
+            }
             self.cpu_time += ended.cpu_time;
             self.peak_mib = self.peak_mib.max(ended.peak_mib);
             if ended.pid == self.main.as_raw_pid() && self.exit.is_none() {
@@ -225,6 +338,8 @@ impl Task {
                 left = left.saturating_sub(self.copy(stream, buffer).max(1));
             }
         }
+        let unseen = self.console.take().map(Console::close).unwrap_or_default();
+        unseen.iter().for_each(|data| self.log.append(false, data));
         let outcome = self.outcome(cgroup);
         let is_success = outcome.exit == Some(Exit::Code(0)) && !self.stopped;
         Report {
@@ -235,6 +350,7 @@ impl Task {
             },
             attempt: self.attempt,
             stopped: self.stopped,
+            warned: self.warned,
             silent: self.log.is_empty() && !self.has_own_file,
             output_error: self.log.error.map(|error| error.to_string()).or(outcome.output_error),
             ..outcome

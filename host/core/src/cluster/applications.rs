@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::Cluster;
 use crate::{
     Amounts, AskId, AttemptId, Effect, Ending, Exit, JobId, Level, NodeId, Outcome, RequestChange,
-    RequestKey, Role, SavedStage, SpecError, StageSpec, Verdict, Wish,
+    RequestKey, Role, SpecError, StageSpec, Verdict, Wish,
     application::Application,
     job::{Job, Stage},
     limits,
@@ -143,8 +143,7 @@ impl Cluster {
         let (nodes, user) = (&self.ledger.queue(job.seat).settings.nodes, &job.view.owner.user);
         let shape = self.shapes.acquire(ask, &spec, nodes, user, &mut self.fleet);
         self.fleet.mix.learn(&StageSpec { tasks: 1, ..spec.clone() });
-        job.stages
-            .push(Stage { is_growing: true, ..Stage::new(spec, shape, SavedStage::default()) });
+        job.stages.push(Stage { is_growing: true, ..Stage::new(spec, shape, Default::default()) });
         job.unfinished_stages += 1;
         self.stage_count += 1;
         Some(ask)

@@ -14,8 +14,12 @@ use super::{
     search::{each_task, pack},
 };
 use crate::{
-    AskId, Attempt, Devices, Effect, Instant, JobId, Millis, Node, NodeId, job::Job, queue::Charge,
-    resources::Room, shape::Layout, units::SECOND,
+    AskId, Attempt, Devices, Effect, Instant, JobId, Millis, Node, NodeId, Outcome,
+    job::{Job, Stage},
+    queue::Charge,
+    resources::Room,
+    shape::Layout,
+    units::SECOND,
 };
 
 /// How late a task may start before its job is planned again. Each plan has this much to spare.
@@ -42,20 +46,43 @@ pub(super) struct Plans {
 
 impl Cluster {
     /// The time between TERM and KILL. Slots follow each other closely, so their tasks get little.
-    pub fn grace(&self, job: JobId) -> Millis {
-        let is_hard = self.jobs.get(&job).is_some_and(|job| job.view.hard);
-        self.settings.grace.min(if is_hard { PUNCTUALITY / 2 } else { Millis::MAX })
+    pub fn grace(&self, ask: AskId) -> Millis {
+        let Some((job, stage)) = self.stage(ask) else { return self.settings.grace };
+        let grace = stage.spec.pacing().grace.unwrap_or(self.settings.grace);
+        grace.min(if job.view.hard { PUNCTUALITY / 2 } else { Millis::MAX })
     }
 
-    /// How long past its time limit calendars take a task of the job to stay.
-    pub(super) fn overrun(&self, job: &Job) -> Millis {
-        if job.view.hard { 0 } else { self.settings.grace }
+    /// The time between the warning and TERM, for a task that is to run again and asked for one.
+    pub fn notice(&self, ask: AskId, cause: Outcome) -> Option<Millis> {
+        let (job, stage) =
+            self.stage(ask).filter(|(job, _)| !job.view.hard && !job.is_cancelled())?;
+        let lead = stage
+            .spec
+            .pacing()
+            .warning
+            .filter(|_| matches!(cause, Outcome::Preempted | Outcome::Requeued))?;
+        Some(lead.min(self.ledger.queue(job.seat).settings.max_grace))
+    }
+
+    /// For the warning of its time limit, if it asked for one.
+    pub fn time_to_warning(&self, attempt: &Attempt) -> Option<Millis> {
+        let due = attempt.due?;
+        Some(due.saturating_sub(self.now + self.stage(attempt.ask)?.1.spec.pacing().warning?))
+    }
+
+    pub(super) fn time_to_stop(&self, ask: AskId, cause: Outcome) -> Millis {
+        self.notice(ask, cause).unwrap_or(0) + self.grace(ask)
+    }
+
+    /// How long past its time limit calendars take a task of the stage to stay.
+    pub(super) fn overrun(&self, job: &Job, stage: &Stage) -> Millis {
+        if job.view.hard { 0 } else { stage.spec.pacing().grace.unwrap_or(self.settings.grace) }
     }
 
     /// When its time limit makes sure that it is gone, or [`Instant::MAX`].
     pub(super) fn gone_by(&self, attempt: &Attempt) -> Instant {
-        let overrun = self.jobs.get(&attempt.ask.job()).map_or(0, |job| self.overrun(job));
-        attempt.due.map_or(Instant::MAX, |due| due + overrun)
+        let overrun = || self.stage(attempt.ask).map_or(0, |(job, stage)| self.overrun(job, stage));
+        attempt.due.map_or(Instant::MAX, |due| due + overrun())
     }
 
     /// Books the slot, or with a sign of -1, frees it.

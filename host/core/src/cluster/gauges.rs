@@ -61,7 +61,7 @@ impl Cluster {
     }
 
     /// Oldest first.
-    pub fn attempts(&self) -> impl Iterator<Item = &Attempt> {
+    pub fn attempts(&self) -> impl DoubleEndedIterator<Item = &Attempt> {
         self.attempts.values()
     }
 

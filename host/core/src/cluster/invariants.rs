@@ -32,7 +32,7 @@ impl Cluster {
             require!(!open.is_empty(), "job {id} outlived its stages");
             require!(open.len() as u32 == job.unfinished_stages, "job {id} miscounts its stages");
             let knows = |other| self.jobs.get(other).is_some_and(|p| p.children.contains(&id));
-            require!(job.parents.iter().all(knows), "job {id} waits for a job that is gone");
+            require!(job.parents.keys().all(knows), "job {id} waits for a job that is gone");
             for (index, stage) in open {
                 self.check_stage(AskId::new(id, index), job, stage)?;
                 waiting += usize::from(stage.wanted > 0);

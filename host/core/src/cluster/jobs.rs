@@ -1,13 +1,14 @@
-//! A job's way in and out: submission, changes, cancellation, and what each end sets off.
+//! A job's way in and out: submission, cancellation, and what each end sets off.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Cluster, SavedStage, Upset, journal::Note};
+use super::{Cluster, SavedStage, Upset, alarms::Alarm, journal::Note};
 use crate::{
     AdmissionError, AskId, Cancellation, Effect, Event, Instant, JobId, JobSpec, JobView, Name,
     Outcome, SpecError, Verdict,
     application::Application,
     job::{Job, Stage},
+    queue::Seat,
 };
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -17,20 +18,34 @@ pub enum JobError {
     NotLive(JobId),
     #[error(transparent)]
     Queue(#[from] AdmissionError),
+    #[error(transparent)]
+    Spec(#[from] SpecError),
+    #[error("the job has no stage {0:?}")]
+    UnknownStage(Name),
+    #[error(
+        "job {0} can change its queue only while nothing of it runs; hold it and requeue it first"
+    )]
+    Running(JobId),
+    #[error("its tasks cannot run for longer, since their room is promised to a hard deadline")]
+    Promised,
 }
 
 impl Cluster {
     /// Call [`QueueTree::admit`](crate::QueueTree::admit) first.
     pub fn submit(&mut self, spec: JobSpec) -> Result<JobId, SpecError> {
         spec.check()?;
-        if let Some(&parent) = spec.after.iter().find(|parent| !self.has_job(**parent)) {
+        if let Some((parent, _)) = spec.parents().find(|(parent, _)| !self.has_job(*parent)) {
             return Err(SpecError::UnknownParent(parent));
         }
-        let seat = self.ledger.seat(&spec.queue, &spec.owner.user);
-        self.ledger.check_waiting(seat).map_err(|limit| SpecError::QueueFull(limit.into()))?;
+        self.check_room_to_wait(&spec)?;
         let id = JobId(self.last_job.0 + 1);
         self.insert_job(id, spec, self.now, Vec::new());
         Ok(id)
+    }
+
+    pub fn check_room_to_wait(&mut self, spec: &JobSpec) -> Result<(), SpecError> {
+        let seat = self.ledger.seat(&spec.queue, &spec.owner.user);
+        self.ledger.check_waiting(seat).map_err(|limit| SpecError::QueueFull(limit.into()))
     }
 
     /// `saved` is empty for a new job, and otherwise has an entry for each stage.
@@ -41,19 +56,35 @@ impl Cluster {
         submitted: Instant,
         saved: Vec<SavedStage>,
     ) {
-        let JobSpec { owner, queue, priority, deadline, hard, labels, after, stages } = spec;
+        let mut parents = BTreeMap::new();
+        parents.extend(spec.parents().filter(|(parent, _)| self.has_job(*parent)));
+        let JobSpec {
+            owner,
+            queue,
+            priority,
+            deadline,
+            hard,
+            labels,
+            stages,
+            not_before,
+            is_held,
+            ..
+        } = spec;
+        let not_before = not_before.filter(|&at| at > self.now);
+        self.alarms.extend(not_before.map(|at| (at, Alarm::Job(id))));
         stages.iter().for_each(|stage| self.fleet.mix.learn(stage));
         let seat = self.ledger.seat(&queue, &owner.user);
         let has_begun = saved.iter().any(|s| s.progress.next_task + s.progress.gang_reruns > 0);
         self.ledger.count_job(seat, has_begun, 1);
         let (queue, mut saved) = (self.ledger.queue(seat), saved.into_iter());
-        let mut wishes = Vec::new();
+        let (mut wishes, mut requeued) = (Vec::new(), Vec::new());
         let stages = (0..).zip(stages).map(|(index, spec)| {
             let (ask, mut saved) = (AskId::new(id, index), saved.next().unwrap_or_default());
             wishes.extend(spec.role.is_containers().then(|| (ask, saved.wish.take())));
             let nodes = &queue.settings.nodes;
             let shape = self.shapes.acquire(ask, &spec, nodes, &owner.user, &mut self.fleet);
-            Stage::new(spec, shape, saved)
+            requeued.extend(saved.requeued.into_iter().map(|task| (ask, task)));
+            Stage::new(spec, shape, saved.progress)
         });
         let mut stages: Vec<Stage> = stages.collect();
         stages.shrink_to_fit();
@@ -73,12 +104,8 @@ impl Cluster {
             stage.closed = true;
             self.shapes.release(stage.shape, &mut self.fleet);
         }
-        let mut parents = BTreeSet::new();
-        for parent in after {
-            if let Some(job) = self.jobs.get_mut(&parent) {
-                job.children.insert(id);
-                parents.insert(parent);
-            }
+        for parent in parents.keys() {
+            self.jobs.entry(*parent).and_modify(|parent| _ = parent.children.insert(id));
         }
         let job = Job {
             view: JobView {
@@ -98,6 +125,8 @@ impl Cluster {
             stages,
             application,
             parents,
+            is_held,
+            not_before: not_before.unwrap_or(0),
             children: BTreeSet::new(),
             verdict: None,
             announced: false,
@@ -108,19 +137,13 @@ impl Cluster {
         self.jobs.insert(id, Box::new(job));
         self.plans.upsets.extend(hard.then_some((id, Upset::Unplanned)));
         self.last_job = self.last_job.max(id);
+        requeued.into_iter().for_each(|(ask, (task, at))| self.put_back(ask, task, at));
+        self.asks_of(id).for_each(|ask| self.rest_gang(ask));
         for (ask, wish) in wishes {
             self.index_wish(ask, wish);
             self.reshape_stage(ask);
         }
         self.job_changed(id);
-    }
-
-    pub fn set_priority(&mut self, id: JobId, priority: i32) -> Result<(), JobError> {
-        let job = self.jobs.get_mut(&id).ok_or(JobError::NotLive(id))?;
-        self.ledger.queue(job.seat).check_priority(priority)?;
-        job.view.priority = priority;
-        self.job_changed(id);
-        Ok(())
     }
 
     pub(super) fn job_changed(&mut self, id: JobId) {
@@ -233,6 +256,14 @@ impl Cluster {
         }
     }
 
+    /// Call when a job has left the seat.
+    pub(super) fn vacate(&mut self, seat: Seat) {
+        self.ease(Some(seat));
+        if self.ledger.is_gone(seat.queue as usize) {
+            self.review_queues();
+        }
+    }
+
     fn close_job(&mut self, id: JobId, changed: &mut Vec<AskId>) {
         let Some(job) = self.jobs.remove(&id) else { return };
         self.job_order.remove(&id);
@@ -246,20 +277,17 @@ impl Cluster {
             self.tell(Event::JobRemoved(id));
         }
         self.ledger.count_job(job.seat, job.has_begun, -1);
-        self.ease(Some(job.seat));
-        if self.ledger.is_gone(job.seat.queue as usize) {
-            self.review_queues();
-        }
-        for parent in &job.parents {
+        self.vacate(job.seat);
+        for parent in job.parents.keys() {
             if let Some(parent) = self.jobs.get_mut(parent) {
                 parent.children.remove(&id);
             }
         }
         for child_id in job.children {
             let Some(child) = self.jobs.get_mut(&child_id) else { continue };
-            child.parents.remove(&id);
-            if let Some(verdict) = &verdict {
-                self.call_off(child_id, verdict.for_children(id), changed);
+            let condition = child.parents.remove(&id);
+            if let Some(cause) = condition.and_then(|c| c.unmet_by(id, verdict.as_ref())) {
+                self.call_off(child_id, cause, changed);
             } else if child.parents.is_empty() {
                 for (index, stage) in (0..).zip(&mut child.stages).filter(|s| s.1.waits_for == 0) {
                     stage.progress.released = Some(self.now);

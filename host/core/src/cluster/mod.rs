@@ -1,5 +1,7 @@
 //! The state machine. Each submodule holds one group of its operations.
 
+mod alarms;
+mod amend;
 mod applications;
 mod calendar;
 mod copies;
@@ -27,6 +29,7 @@ use std::{
     sync::Arc,
 };
 
+pub use amend::Amendment;
 pub use calendar::{PUNCTUALITY, Slot};
 pub use copies::Pace;
 pub use gauges::{FleetTotals, Gauges};
@@ -96,6 +99,7 @@ pub struct Cluster {
     enforced: (Instant, AttemptId),
     /// Unreachable nodes, by when they count as lost.
     silent: BTreeSet<(Instant, NodeId)>,
+    alarms: BTreeSet<(Instant, alarms::Alarm)>,
     stage_count: usize,
     /// How many asks have tasks that wait only for room.
     waiting_asks: usize,
@@ -132,6 +136,7 @@ impl Cluster {
             self.enforced = next;
             self.stop(next.1, Outcome::TimedOut);
         }
+        self.ring_alarms();
         while let Some(&(_, node)) = self.silent.first().filter(|(lost, _)| *lost <= self.now) {
             self.lose_node(node, "its node stayed unreachable");
         }
@@ -146,7 +151,10 @@ impl Cluster {
     pub fn next_timer(&self) -> Option<Instant> {
         let limit = self.next_limit().map(|(due, _)| due);
         let loss = self.silent.first().map(|(lost, _)| *lost);
-        [limit, loss, self.reminder].into_iter().flatten().min()
+        [limit, loss, self.alarms.first().map(|(at, _)| *at), self.reminder]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     fn remind(&mut self, at: Instant) {

@@ -139,7 +139,7 @@ impl Cluster {
         (job, stage): (&Job, &Stage),
         expected: Option<Millis>,
     ) -> Claim<'static> {
-        let longest = stage.spec.time_limit.map(|limit| limit + self.overrun(job));
+        let longest = stage.spec.time_limit.map(|limit| limit + self.overrun(job, stage));
         let [ends, due] = [expected.or(stage.spec.time_limit), longest]
             .map(|time| time.map(|time| self.now.saturating_add(time)));
         Claim {

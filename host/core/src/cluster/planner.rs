@@ -80,9 +80,12 @@ impl Cluster {
             self.replace_slots(*ask, frozen)
         };
         let old: Vec<_> = asks.iter().map(&mut reopen).collect();
-        let gone_by = self.now + self.settings.grace;
         let victims = self.lawful_victims(draft).into_iter();
-        let victims = victims.map(|id| (id, self.set_frees_at(id, |at| at.min(gone_by))));
+        let victims = victims.map(|id| {
+            let ask = self.attempt(id).map(|victim| victim.ask).unwrap_or_default();
+            let gone_by = self.now + self.time_to_stop(ask, crate::Outcome::Preempted);
+            (id, self.set_frees_at(id, |at| at.min(gone_by)))
+        });
         let victims: Vec<_> = victims.collect();
         let ends = draft.jobs.iter().map(|&job| self.plan_job(job, draft.not_before, effort));
         let ends: Result<Vec<_>, _> = ends.collect();
@@ -165,7 +168,7 @@ impl Cluster {
     ) -> Result<Instant, PlanError> {
         let job = &self.jobs[&id];
         let mut release = self.now.max(not_before);
-        for parent in job.parents.iter().filter_map(|parent| self.jobs.get(parent)) {
+        for parent in job.parents.keys().filter_map(|parent| self.jobs.get(parent)) {
             let is_promised = parent.view.hard && !self.plans.upsets.contains_key(&parent.view.id);
             let deadline = parent.view.deadline.filter(|_| is_promised);
             release = release.max(deadline.ok_or(PlanError::Parent(parent.view.id))?);

@@ -34,6 +34,19 @@ struct Plan {
     search_again_at: AttemptId,
 }
 
+impl Plan {
+    fn new(length: Millis, made: Instant) -> Self {
+        Self {
+            length,
+            nodes: Allotment::new(),
+            until: None,
+            made,
+            review_at: 0,
+            search_again_at: AttemptId(0),
+        }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Reservations {
     current: BTreeMap<AskId, Plan>,
@@ -105,15 +118,9 @@ impl Cluster {
         self.allowance(ask)?;
         let limit = self
             .stage(ask)
-            .and_then(|(job, stage)| Some(stage.spec.time_limit? + self.overrun(job)));
-        let mut plan = self.reservations.previous.remove(&ask).unwrap_or_else(|| Plan {
-            length: limit.unwrap_or(Millis::MAX),
-            nodes: Allotment::new(),
-            until: None,
-            made: self.now,
-            review_at: 0,
-            search_again_at: AttemptId(0),
-        });
+            .and_then(|(job, stage)| Some(stage.spec.time_limit? + self.overrun(job, stage)));
+        let fresh = || Plan::new(limit.unwrap_or(Millis::MAX), self.now);
+        let mut plan = self.reservations.previous.remove(&ask).unwrap_or_else(fresh);
         if !self.renew(shape, &mut plan, patient) {
             let last = self.last_attempt;
             let senior =
@@ -126,11 +133,18 @@ impl Cluster {
             return Err(if is_held { Refusal::Reserved } else { Refusal::NoRoom });
         }
         for &(node, members) in &plan.nodes {
-            self.hold(ask, shape, node, members, plan.until);
+            self.hold_node(ask, shape, node, members, plan.until);
         }
         let until = plan.until;
         self.reservations.current.insert(ask, plan);
         Ok(until)
+    }
+
+    /// When time limits would let the shape start, if nothing else started first. It holds nothing.
+    pub(super) fn foresee(&mut self, shape: ShapeId) -> Option<Instant> {
+        let mut plan = Plan::new(Millis::MAX, self.now);
+        self.choose_nodes(shape, &mut plan, AttemptId(u64::MAX));
+        plan.until
     }
 
     /// Brings last round's plan up to date, if it still serves.
@@ -231,7 +245,14 @@ impl Cluster {
         Some(start)
     }
 
-    fn hold(&mut self, ask: AskId, shape: ShapeId, node: NodeId, n: u32, until: Option<Instant>) {
+    fn hold_node(
+        &mut self,
+        ask: AskId,
+        shape: ShapeId,
+        node: NodeId,
+        n: u32,
+        until: Option<Instant>,
+    ) {
         let mut spare = self.fleet[node].free.clone();
         for (_, booking) in self.limited(node).take_while(|(due, _)| Some(*due) <= until) {
             booking.give_to(&mut spare);

@@ -14,7 +14,8 @@ use crate::{
 #[derive(Debug, Clone, Default)]
 pub struct SavedStage {
     pub progress: Progress,
-    pub requeued: Vec<Task>,
+    /// Each with the time that it may start from.
+    pub requeued: Vec<(Task, Instant)>,
     /// As it was last planned, with the slots that have been used since.
     pub slots: Vec<Slot>,
     pub wish: Option<crate::Wish>,
@@ -23,7 +24,7 @@ pub struct SavedStage {
 #[derive(Debug, Clone)]
 pub struct SavedJob {
     pub id: JobId,
-    /// Parents that have ended are ignored: had they not succeeded, this job would have ended too.
+    /// Parents that have ended are ignored: had they ended the wrong way, this job would have ended too.
     pub spec: JobSpec,
     pub submitted: Instant,
     pub verdict: Option<Verdict>,
@@ -50,7 +51,21 @@ impl Cluster {
         self.ledger = Ledger::new(tree);
     }
 
-    pub fn restore_job(&mut self, mut saved: SavedJob) -> Result<(), RestoreError> {
+    pub fn restore_job(&mut self, saved: SavedJob) -> Result<(), RestoreError> {
+        self.enter_job(saved)?;
+        // No policy has been told anything yet: the first one learns it all from a replay.
+        self.take_events();
+        Ok(())
+    }
+
+    /// Takes back a job that had ended, at any time.
+    pub fn reopen(&mut self, saved: SavedJob) -> Result<(), RestoreError> {
+        let id = saved.id;
+        self.drop_alarms(id);
+        self.enter_job(saved).map(|()| self.begin_wait(id))
+    }
+
+    fn enter_job(&mut self, mut saved: SavedJob) -> Result<(), RestoreError> {
         let id = saved.id;
         saved.spec.check().map_err(|cause| RestoreError::Invalid(id, cause))?;
         if let Some(Verdict::Cancelled(_)) = saved.verdict {
@@ -74,8 +89,6 @@ impl Cluster {
         if self.plans.upsets.contains_key(&id) {
             self.restore_plan(id, plans);
         }
-        // No policy has been told anything yet: the first one learns it all from a replay.
-        self.take_events();
         Ok(())
     }
 

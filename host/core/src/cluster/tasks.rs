@@ -48,7 +48,7 @@ impl Cluster {
     /// Enters a new or restored attempt in every index.
     pub(super) fn book(&mut self, attempt: Attempt) {
         let frees_at = match attempt.stopping {
-            Some(_) => self.now + self.grace(attempt.ask.job()),
+            Some(cause) => self.now + self.time_to_stop(attempt.ask, cause),
             None => self.gone_by(&attempt),
         };
         let Some(job) = self.jobs.get_mut(&attempt.ask.job()) else { return };
@@ -117,7 +117,7 @@ impl Cluster {
         if let Some(job) = self.jobs.get_mut(&ask.job()).filter(|_| before.is_none()) {
             job.stages[ask.stage() as usize].stopping += 1;
             self.preemptions.marked.remove(&(job.seat.queue, id));
-            let gone_by = self.now + self.grace(ask.job());
+            let gone_by = self.now + self.time_to_stop(ask, cause);
             self.set_frees_at(id, |_| gone_by);
         }
         self.touch(ask);
@@ -152,7 +152,10 @@ impl Cluster {
         self.needs_round = true;
         let ask = attempt.ask;
         let at = self.now.saturating_sub(report.age).max(attempt.started);
-        let (mut ending, role) = (Ending::new(report, attempt.stopping), self.role(ask));
+        let spec =
+            self.stage(ask).map(|(_, stage)| (stage.spec.role, stage.spec.requeue_on.timeout));
+        let (role, carries_on) = spec.unwrap_or((Role::Plain, false));
+        let mut ending = Ending::new(report, attempt.stopping, carries_on);
         let application = self.jobs.get(&ask.job()).and_then(|job| job.application.as_ref());
         if role.is_master() && application.is_some_and(|a| a.has_succeeded) {
             ending.outcome = Outcome::Succeeded;
@@ -189,7 +192,11 @@ impl Cluster {
         let outcomes = [ending.outcome].into_iter().chain(attempt.original_outcome);
         let rerun =
             outcomes.filter_map(|o| stage.rerun(task, o)).min_by_key(|task| task.retries_used);
-        let (role, progress) = (stage.spec.role, &mut stage.progress);
+        let delay = stage.spec.pacing().retry_delay;
+        let is_delayed =
+            delay > 0 && rerun.is_some_and(|next| next.retries_used > task.retries_used);
+        let not_before = is_delayed.then_some(self.now + delay);
+        let (role, progress, mut again) = (stage.spec.role, &mut stage.progress, None);
         // A master that has given its verdict has nothing left to do.
         let rerun = rerun.filter(|_| !(role.is_master() && is_judged));
         progress.running -= 1;
@@ -202,16 +209,14 @@ impl Cluster {
             _ if is_cancelled || is_bystander => progress.cancelled += 1,
             (Outcome::Cancelled, _) if role.is_containers() => progress.cancelled += 1,
             _ if role.is_containers() => progress.failed += 1,
-            (_, Some(task)) if !is_gang => {
-                stage.requeued.push_back(task);
-                self.effects.push(Effect::Requeued { ask, task });
-            }
+            (_, Some(task)) if !is_gang => again = Some(task),
             (_, rerun) => {
                 failed = true;
                 progress.failed += 1;
                 if let Some(task) = rerun {
                     progress.gang_restarting = true;
                     progress.gang_reruns += 1;
+                    progress.released = not_before.or(progress.released);
                     progress.gang_retries_used = task.retries_used;
                 }
             }
@@ -223,6 +228,12 @@ impl Cluster {
                 gang_retries_used: progress.gang_retries_used,
                 ..Default::default()
             };
+            self.rest_gang(ask);
+        }
+        if let Some(task) = again {
+            let not_before = not_before.unwrap_or(0);
+            self.put_back(ask, task, not_before);
+            self.effects.push(Effect::Requeued { ask, task, not_before });
         }
         if failed && is_gang {
             self.stop_stage(ask, Outcome::Cancelled);

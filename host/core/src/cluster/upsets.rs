@@ -65,7 +65,7 @@ impl Cluster {
         let running = self.attempts_of(id).map(|attempt| attempt.node);
         let mut nodes = booked.map(|slot| slot.node).chain(running).map(|node| &self.fleet[node]);
         let away = nodes.find(|node| !node.state.is_in_reach());
-        let parent = job.parents.iter().copied().find(|id| self.plans.upsets.contains_key(id));
+        let parent = job.parents.keys().copied().find(|id| self.plans.upsets.contains_key(id));
         let risk = away.map(|node| PromiseState::AtRisk(node.spec.name.clone()));
         Some(risk.or(parent.map(PromiseState::Endangered)).unwrap_or(PromiseState::Kept))
     }

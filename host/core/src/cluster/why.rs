@@ -4,7 +4,8 @@ use std::{collections::BTreeSet, fmt};
 
 use super::{Cluster, Refusal, search::allot};
 use crate::{
-    AskId, JobId, JobSpec, Limit, Millis, Name, Node, NodeSpec, NodeState, Resources, StageSpec,
+    AskId, Condition, JobId, JobSpec, Limit, Millis, Name, Node, NodeSpec, NodeState, Resources,
+    StageSpec,
     pool::Order,
     queue::{Charge, Seat},
     resources::Room,
@@ -20,7 +21,14 @@ const LISTED: usize = 5;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Wait {
-    Jobs(Vec<JobId>),
+    Held,
+    /// It was put off, for this much longer.
+    Early(Millis),
+    /// Its tasks are between their retries.
+    Resting,
+    /// As many of its tasks are running as it allows.
+    AtOnce(u32),
+    Jobs(Condition, Vec<JobId>),
     Stages(Vec<Name>),
     GangStopping,
     /// Its master has asked for other containers more urgently.
@@ -38,6 +46,8 @@ pub enum Wait {
     NoRoom {
         each: Resources,
         members: u32,
+        /// How soon time limits make room, and how many others wait and might take that.
+        outlook: Option<(Millis, usize)>,
     },
     /// Room is being gathered for it. Time limits may tell how long that takes at most.
     Reserving(Option<Millis>),
@@ -56,10 +66,29 @@ fn list<T: fmt::Display>(items: &[T]) -> String {
     names.join(", ") + if items.len() > LISTED { " and more" } else { "" }
 }
 
+impl Wait {
+    /// How soon it is expected to start, if nothing more urgent comes.
+    pub fn expected(&self) -> Option<Millis> {
+        match *self {
+            Self::Early(wait)
+            | Self::Booked(wait)
+            | Self::NoRoom { outlook: Some((wait, 0)), .. } => Some(wait),
+            Self::Reserving(wait) => wait,
+            _ => None,
+        }
+    }
+}
+
 impl fmt::Display for Wait {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Jobs(jobs) => write!(f, "waits for job {} to succeed", list(jobs)),
+            Self::Held => f.write_str("it is held, until `heddle release`"),
+            Self::Early(wait) => write!(f, "may not start for another {}", units::duration(*wait)),
+            Self::Resting => f.write_str("waits out its retry delay"),
+            Self::AtOnce(most) => write!(f, "it may run only {most} of its tasks at once"),
+            Self::Jobs(Condition::Success, jobs) => write!(f, "waits for job {} to succeed", list(jobs)),
+            Self::Jobs(Condition::Failure, jobs) => write!(f, "waits for job {} to fail", list(jobs)),
+            Self::Jobs(Condition::Any, jobs) => write!(f, "waits for job {} to end", list(jobs)),
             Self::Stages(stages) => write!(f, "waits for stage {} to succeed", list(stages)),
             Self::GangStopping => f.write_str("runs again once the rest of its gang has stopped"),
             Self::Outranked => f.write_str("waits for its master's more urgent asks"),
@@ -71,9 +100,14 @@ impl fmt::Display for Wait {
             Self::Near(wait) => {
                 write!(f, "waits up to {} more for a node that it prefers", units::duration(*wait))
             }
-            Self::NoRoom { each, members: 1 } => write!(f, "waits for a node with {each} free"),
-            Self::NoRoom { each, members } => {
-                write!(f, "waits for room for all {members} tasks at once, each with {each}")
+            Self::NoRoom { each, members, outlook } => {
+                match members {
+                    1 => write!(f, "waits for a node with {each} free")?,
+                    _ => write!(f, "waits for room for all {members} tasks at once, each with {each}")?,
+                }
+                let Some((wait, rivals)) = *outlook else { return Ok(()) };
+                write!(f, "; time limits make that within {}", units::duration(wait))?;
+                f.write_str(if rivals > 0 { ", but other work may go first" } else { "" })
             }
             Self::Reserving(None) => f.write_str("is next in line, and waits for tasks to end"),
             Self::Reserving(Some(wait)) => {
@@ -143,13 +177,24 @@ impl Cluster {
             Wait::GangStopping
         } else if stage.unstarted() == 0 {
             return None;
+        } else if job.is_held {
+            Wait::Held
         } else if !shape.holdable {
             self.why_not_holdable(shape)
-        } else if !job.parents.is_empty() {
-            Wait::Jobs(job.parents.iter().copied().take(LISTED + 1).collect())
+        } else if let Some(&condition) = job.parents.values().next() {
+            let alike = job.parents.iter().filter(|(_, own)| **own == condition);
+            Wait::Jobs(condition, alike.map(|(id, _)| *id).take(LISTED + 1).collect())
         } else if stage.waits_for > 0 {
             let earlier = stage.spec.after.iter().map(|&index| &job.stages[index as usize]);
             Wait::Stages(earlier.filter(|s| !s.closed).map(|s| s.spec.name.clone()).collect())
+        } else if job.not_before > 0 {
+            Wait::Early(job.not_before - self.now)
+        } else if stage.resting == stage.unstarted() {
+            Wait::Resting
+        } else if let Some(most) =
+            stage.spec.pacing().at_once.filter(|&n| stage.progress.running >= n)
+        {
+            Wait::AtOnce(most)
         } else if let Some(slot) = self.plans.slots.get(&ask).and_then(|slots| slots.front()) {
             Wait::Booked(slot.start.saturating_sub(self.now))
         } else if stage.promised > 0 {
@@ -161,7 +206,7 @@ impl Cluster {
         } else if let Err(limit) = self.ledger.allowance(job.charge(stage)) {
             Wait::Limit(limit)
         } else {
-            let (each, members) = (shape.need.each.clone(), shape.need.members());
+            let (id, each, members) = (stage.shape, shape.need.each.clone(), shape.need.members());
             let patience = shape.skipping.map_or(0, |s| s.until.saturating_sub(self.now));
             match (self.could_start(ask), self.reservations.start_of(ask)) {
                 (Ok(()), _) if patience > 0 => Wait::Near(patience),
@@ -170,7 +215,14 @@ impl Cluster {
                 (Err(Refusal::Reserved), _) => {
                     self.holder(&each).map_or(Wait::HeldForDeadline, Wait::HeldFor)
                 }
-                _ => Wait::NoRoom { each, members },
+                _ => {
+                    let (start, rivals) = (self.foresee(id), self.waiting_asks.saturating_sub(1));
+                    Wait::NoRoom {
+                        each,
+                        members,
+                        outlook: start.map(|at| (at.saturating_sub(self.now), rivals)),
+                    }
+                }
             }
         };
         Some((name, wait))

@@ -35,6 +35,8 @@ pub enum AdmissionError {
     NoPromises(Name),
     #[error("the longest time limit in queue {} is {}", .0, units::duration(*.1))]
     TimeLimit(Name, Millis),
+    #[error("the longest grace in queue {} is {}", .0, units::duration(*.1))]
+    Grace(Name, Millis),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -256,8 +258,15 @@ impl Queue {
         }
         let usual = settings.default_time_limit.into_iter().chain(settings.max_time_limit).min();
         stage.time_limit = stage.time_limit.or(usual);
-        match settings.max_time_limit {
-            Some(most) if stage.time_limit > Some(most) => {
+        if stage.pacing().grace > Some(settings.max_grace) {
+            return Err(AdmissionError::Grace(self.name.clone(), settings.max_grace));
+        }
+        self.check_time_limit(stage.time_limit)
+    }
+
+    pub(crate) fn check_time_limit(&self, limit: Option<Millis>) -> Result<(), AdmissionError> {
+        match self.settings.max_time_limit {
+            Some(most) if limit > Some(most) => {
                 Err(AdmissionError::TimeLimit(self.name.clone(), most))
             }
             _ => Ok(()),

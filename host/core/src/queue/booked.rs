@@ -21,6 +21,11 @@ fn add(
 }
 
 impl Ledger {
+    /// Whether slots count on any of the charge's limits.
+    pub(crate) fn has_slots(&self, charge: Charge) -> bool {
+        self.limits(charge).any(|scope| self.calendars.contains_key(&scope))
+    }
+
     pub(crate) fn has_calendars(&self, charge: Charge) -> bool {
         self.limits(charge).all(|scope| self.calendars.contains_key(&scope))
     }

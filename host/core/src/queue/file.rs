@@ -33,6 +33,7 @@ pub struct QueueTable {
     pub user_max_waiting_jobs: Option<u32>,
     pub default_time_limit: Option<Scalar>,
     pub max_time_limit: Option<Scalar>,
+    pub max_grace: Option<Scalar>,
     pub default_cpus: Option<Scalar>,
     pub default_memory: Option<Scalar>,
     pub default_gpus: Option<Scalar>,

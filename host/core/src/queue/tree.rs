@@ -75,6 +75,7 @@ pub(crate) struct Inherited {
     pub(crate) preempt: bool,
     pub(crate) preemptible: bool,
     pub(crate) min_run_time: Millis,
+    pub(crate) max_grace: Millis,
 }
 
 impl Default for Inherited {
@@ -102,6 +103,7 @@ impl Default for Inherited {
             preempt: false,
             preemptible: true,
             min_run_time: MINUTE,
+            max_grace: 5 * MINUTE,
         }
     }
 }
@@ -444,6 +446,8 @@ impl Inherited {
             user_weights: weights.transpose()?.unwrap_or(self.user_weights),
             preempt: table.preempt.unwrap_or(self.preempt),
             preemptible: table.preemptible.unwrap_or(self.preemptible),
+            max_grace: read("max-grace", &table.max_grace, units::parse_duration, 0)?
+                .unwrap_or(self.max_grace),
             min_run_time: read("min-run-time", &table.min_run_time, units::parse_duration, 0)?
                 .unwrap_or(self.min_run_time),
         })

@@ -19,7 +19,9 @@ enum Step {
     Plan(Index, bool),
     Speculate(Index),
     Cancel(Index),
-    Prioritise(Index, i32),
+    Amend(Index, Amendment),
+    Hold(Index, bool),
+    Requeue(Index),
     Place(Index, Target, u32),
     Reserve(Index, bool),
     End(Index, i32),
@@ -58,6 +60,11 @@ fn stage() -> impl Strategy<Value = StageSpec> + Clone {
             time_limit,
             retries,
             speculative: !layout.1 && each.1 > 0,
+            pacing: (each.0 == 2).then(|| {
+                let at_once = (!layout.1).then_some(2);
+                Pacing { at_once, retry_delay: 40_000, grace: Some(30_000), warning: Some(0) }
+                    .into()
+            }),
             requeue_on: RequeueOn { lost: requeue, timeout: requeue, preempt: requeue },
             ..StageSpec::default()
         }
@@ -88,7 +95,11 @@ fn step() -> impl Strategy<Value = Step> {
         1 => prop::sample::select(TREES).prop_map(Step::SetQueues),
         6 => (any(), any()).prop_map(|(ask, first)| Step::MakeRoom(ask, first)),
         1 => any().prop_map(Step::Cancel),
-        1 => (any(), -2..3).prop_map(|(job, priority)| Step::Prioritise(job, priority)),
+        3 => (any(), prop::option::of(-2..3), prop::option::of(1..200_000_u64), prop::option::weighted(0.3, seat.clone())).prop_map(|(job, priority, time_limit, to)| {
+            Step::Amend(job, Amendment { priority, time_limit, queue: to.map(|to| to.1.into()), ..Amendment::default() })
+        }),
+        2 => (any(), prop::bool::weighted(0.3)).prop_map(|(job, is_held)| Step::Hold(job, is_held)),
+        1 => any().prop_map(Step::Requeue),
         14 => (any(), target, 0..8_u32).prop_map(|(ask, to, most)| Step::Place(ask, to, most)),
         3 => (any(), prop::bool::ANY).prop_map(|(ask, patient)| Step::Reserve(ask, patient)),
         9 => (any(), prop::sample::select(&[0, 0, 0, 1][..])).prop_map(|(a, code)| Step::End(a, code)),
@@ -158,6 +169,8 @@ struct Disk {
     jobs: BTreeMap<JobId, SavedJob>,
     started: BTreeSet<(AskId, u32, u32)>,
     succeeded: BTreeSet<(AskId, u32)>,
+    /// On request.
+    requeued: BTreeSet<AskId>,
 }
 
 impl Disk {
@@ -179,14 +192,17 @@ impl Disk {
                 let job = self.jobs.get_mut(&attempt.ask.job()).unwrap();
                 let spec = &job.spec.stages[attempt.ask.stage() as usize];
                 let most = (spec.retries + 1) * if spec.speculative { 1_000 } else { 1 };
-                assert!(number <= most || spec.requeue_on.lost, "a task ran unasked");
+                assert!(
+                    number <= most || spec.requeue_on.lost || self.requeued.contains(&attempt.ask),
+                    "a task ran unasked"
+                );
                 assert!(
                     !self.succeeded.contains(&(attempt.ask, index)),
                     "a finished task ran again"
                 );
                 job.stages[attempt.ask.stage() as usize]
                     .requeued
-                    .retain(|task| task.index != index);
+                    .retain(|(task, _)| task.index != index);
                 job.running.push(attempt);
             }
             Effect::Stopping(attempt) => {
@@ -209,7 +225,13 @@ impl Disk {
                     .running
                     .retain(|a| a.id != attempt.id);
             }
-            Effect::Requeued { ask, task } => self.stage(ask).requeued.push(task),
+            Effect::Requeued { ask, task, not_before } => {
+                self.stage(ask).requeued.push((task, not_before))
+            }
+            Effect::Retimed(attempt) => {
+                let running = &mut self.jobs.get_mut(&attempt.ask.job()).unwrap().running;
+                running.iter_mut().find(|a| a.id == attempt.id).unwrap().due = attempt.due;
+            }
             Effect::Progressed { ask, progress } => self.stage(ask).progress = progress,
             Effect::Judged { job, verdict } => {
                 self.jobs.get_mut(&job).unwrap().verdict = Some(verdict)
@@ -319,14 +341,18 @@ fn apply(cluster: &mut Cluster, disk: &mut Disk, known: &Mirror, step: &Step) ->
         }
         Step::Submit(stages, parent, seat) => {
             let after = parent.and_then(|parent| pick(&parent, known.jobs.keys().copied()));
-            let spec =
-                JobSpec { after: after.into_iter().collect(), ..spec(known, stages, *seat)? };
+            let mut spec = spec(known, stages, *seat)?;
+            [&mut spec.after, &mut spec.after_any, &mut spec.after_failed][stages.len() - 1]
+                .extend(after);
+            spec.not_before = (spec.stages[0].tasks == 3).then(|| cluster.now() + 100_000);
             disk.submit(cluster, spec);
         }
         Step::SubmitHard(stages, time, seat) => {
             let deadline = Some(cluster.now() + time);
             let mut spec = JobSpec { deadline, hard: true, ..spec(known, stages, *seat)? };
-            spec.stages.iter_mut().for_each(|stage| _ = stage.time_limit.get_or_insert(50_000));
+            for stage in &mut spec.stages {
+                (stage.time_limit, stage.pacing) = (stage.time_limit.or(Some(50_000)), None);
+            }
             disk.submit(cluster, spec);
         }
         Step::Plan(first, preempts) => {
@@ -348,10 +374,21 @@ fn apply(cluster: &mut Cluster, disk: &mut Disk, known: &Mirror, step: &Step) ->
                 .cancel(pick(job, known.jobs.keys().copied())?, Cancellation::ByUser("ada".into()))
                 .unwrap();
         }
-        Step::Prioritise(job, priority) => {
+        Step::Amend(job, change) => {
             let job = pick(job, known.jobs.keys().copied())?;
-            cluster.set_priority(job, *priority).unwrap();
-            disk.jobs.get_mut(&job)?.spec.priority = *priority;
+            let JobSpec { queue, priority, stages, .. } = cluster.amend(job, change).ok()?;
+            let spec = &mut disk.jobs.get_mut(&job)?.spec;
+            (spec.queue, spec.priority, spec.stages) = (queue, priority, stages);
+        }
+        Step::Hold(job, is_held) => {
+            let job = pick(job, known.jobs.keys().copied())?;
+            cluster.hold(job, *is_held).ok()?;
+            disk.jobs.get_mut(&job)?.spec.is_held = *is_held;
+        }
+        Step::Requeue(attempt) => {
+            let attempt = pick(attempt, known.attempts.iter().copied())?;
+            disk.requeued.insert(cluster.attempt(attempt)?.ask);
+            cluster.requeue(attempt);
         }
         Step::Place(ask, target, at_most) => {
             let ask = pick(ask, waiting())?;

@@ -38,8 +38,12 @@ fn idle_room_is_lent_within_a_branch_first_and_last_to_a_queue_with_no_guarantee
 fn priority_and_then_arrival_rule_within_a_queue_only() {
     let mut rig = Rig::sharing(&CAPACITY, "", &[room(4, 0)], "{ name = 'a' }, { name = 'b' }");
     let jobs = ["ada@a", "bob@a", "cy@a", "b"].map(|to| rig.submit_to(to, tasks(9)));
-    rig.cluster.set_priority(jobs[1], 5).unwrap();
-    rig.cluster.set_priority(jobs[2], 5).unwrap();
+    rig.cluster
+        .amend(jobs[1], &heddle_core::Amendment { priority: Some(5), ..Default::default() })
+        .unwrap();
+    rig.cluster
+        .amend(jobs[2], &heddle_core::Amendment { priority: Some(5), ..Default::default() })
+        .unwrap();
     rig.round();
     assert_eq!(rig.counts(jobs), [0, 2, 0, 2]);
 }

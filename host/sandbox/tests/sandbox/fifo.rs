@@ -6,7 +6,9 @@ use crate::rig::*;
 fn priority_then_arrival() {
     let mut rig = Rig::new(&FIFO, "", &[4]);
     let [low, first, high, raised] = [-1, 0, 5, 0].map(|priority| rig.submit(priority, cpus(1)));
-    rig.cluster.set_priority(raised, 9).unwrap();
+    rig.cluster
+        .amend(raised, &heddle_core::Amendment { priority: Some(9), ..Default::default() })
+        .unwrap();
     assert_eq!(rig.round(), [raised, high, first, low]);
 }
 

@@ -83,7 +83,9 @@ impl Quotas {
             return Err(Error::OverLimit(format!("{user} has {at_once} requests under way")));
         }
         if is_stream && usage.streams.load(Relaxed) >= STREAMS {
-            return Err(Error::OverLimit(format!("{user} is reading {STREAMS} logs or listings")));
+            return Err(Error::OverLimit(format!(
+                "{user} has opened {STREAMS} logs, listings or tunnels"
+            )));
         }
         let mut caught_up = usage.caught_up.lock().unwrap_or_else(PoisonError::into_inner);
         if *caught_up >= now + BURST {

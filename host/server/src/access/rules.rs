@@ -25,6 +25,8 @@ impl Right {
                     "Submit" | "Wait" | "Cancel" | "Update" | "List" | "Show" | "Why" | "Logs",
                 )
                 | ("Jobs", "ListNodes" | "History" | "PutFile" | "Contact")
+                | ("Jobs", "Hold" | "Requeue" | "Retry")
+                | ("Tunnels", "Open")
                 | ("Policies", "List" | "Show")
                 | ("Queues", "List" | "Export")
                 | ("Reports", "Overview" | "Events" | "Usage")

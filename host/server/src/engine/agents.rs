@@ -2,8 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
-use heddle_core::{AttemptId, Exit, NodeId, Report, SpecError, limits};
-use heddle_proto::{self as proto, HostMessage, Launch, ReadOutput, progress::Said, report};
+use heddle_core::{Attempt, AttemptId, Exit, NodeId, Report, SpecError, limits};
+use heddle_proto::{self as proto, HostMessage, Launch, notice, progress::Said, report};
 use rustc_hash::FxHashMap;
 use tokio::sync::mpsc;
 use tonic::Status;
@@ -63,6 +63,11 @@ impl Agents {
         self.outbox.entry(node).or_default().stop.push(attempt.0);
     }
 
+    fn give_notice(&mut self, attempt: &Attempt, order: notice::Order) {
+        let notice = proto::Notice { attempt: attempt.id.0, order: Some(order) };
+        self.outbox.entry(attempt.node).or_default().notice.push(notice);
+    }
+
     pub(super) fn address(&self, node: NodeId) -> Option<&str> {
         self.records.get(&node).map(|record| &*record.spec.address)
     }
@@ -98,6 +103,18 @@ pub(super) fn clip(text: String) -> String {
 }
 
 impl Engine {
+    /// Tells its node when it is to be warned or stopped, as that now stands.
+    pub(super) fn remind_node(&mut self, attempt: &Attempt) {
+        match attempt.stopping.map(|cause| self.cluster.notice(attempt.ask, cause)) {
+            Some(Some(time)) => self.agents.give_notice(attempt, notice::Order::StopInMs(time)),
+            Some(None) => self.agents.stop(attempt.node, attempt.id),
+            None => {
+                let warning = self.cluster.time_to_warning(attempt).map(notice::Order::WarnInMs);
+                warning.into_iter().for_each(|order| self.agents.give_notice(attempt, order));
+            }
+        }
+    }
+
     pub(crate) fn attach(
         &mut self,
         hello: proto::Hello,
@@ -130,8 +147,7 @@ impl Engine {
         for id in booked {
             let Some(attempt) = self.cluster.attempt(id).cloned() else { continue };
             match (stale.remove(&id.0), attempt.stopping.is_some()) {
-                (true, true) => self.agents.stop(node, id),
-                (true, false) => {}
+                (true, _) => self.remind_node(&attempt),
                 (false, _) if !is_same => {
                     let exit = Exit::Lost("its node restarted, or lost its records".into());
                     self.cluster.attempt_ended(id, Report::new(exit));
@@ -186,6 +202,7 @@ impl Engine {
                 self.agents.garbled.remove(&id);
                 self.cluster.report_progress(id, done, progress.age_ms);
             }
+            Some(Said::Requeue(_)) => self.requeue_at_once(id),
             Some(Said::Unreadable(text)) => _ = self.agents.garbled.insert(id, clip(text)),
             None => {}
         }
@@ -194,9 +211,9 @@ impl Engine {
     fn end_attempt(&mut self, node: NodeId, report: proto::Report) {
         let id = AttemptId(report.attempt);
         self.agents.outbox.entry(node).or_default().forget.push(id.0);
-        if self.cluster.attempt(id).is_none_or(|attempt| attempt.node != node) {
+        let Some(ask) = self.cluster.attempt(id).filter(|a| a.node == node).map(|a| a.ask) else {
             return;
-        }
+        };
         // SQLite's integers are signed.
         let [cpu_ms, peak_memory_mib] =
             [report.cpu_ms, report.peak_memory_mib].map(|n| n.filter(|n| *n < 1 << 60));
@@ -210,13 +227,19 @@ impl Engine {
             Some(report::Exit::Lost(cause)) => Exit::Lost(clip(cause)),
             None => Exit::Lost("its agent gave no exit status".into()),
         };
+        if !report.stopped {
+            let judged = self.judge_launch(node, ask, &exit);
+            self.written(judged);
+        }
         let (silent, output_error) = (report.silent, report.output_error.map(clip));
         let last_output =
             report.last_output.rchunks(proto::LAST_OUTPUT_BYTES).next().map(Vec::from);
         let note = EndNote { silent, output_error, last_output, cpu_ms, peak_memory_mib };
         self.agents.end_notes.insert(id, note);
-        self.cluster
-            .attempt_ended(id, Report { exit, stopped: report.stopped, age: report.age_ms });
+        self.cluster.attempt_ended(
+            id,
+            Report { exit, stopped: report.stopped, warned: report.warned, age: report.age_ms },
+        );
     }
 
     /// The job of a live attempt, if that is on the node, or on any.
@@ -243,10 +266,10 @@ impl Engine {
         }
     }
 
-    /// Asks a node for an attempt's output. Returns whether it is there to ask.
-    pub(crate) fn request_output(&mut self, node: &str, read: ReadOutput) -> bool {
+    /// Adds to the node's next message. Returns whether it is there to ask.
+    pub(crate) fn ask_node(&mut self, node: &str, add: impl FnOnce(&mut HostMessage)) -> bool {
         let node = self.cluster.node_named(node).map(|node| node.id());
         let node = node.filter(|node| self.agents.links.contains_key(node));
-        node.map(|node| self.agents.outbox.entry(node).or_default().read.push(read)).is_some()
+        node.map(|node| add(self.agents.outbox.entry(node).or_default())).is_some()
     }
 }

@@ -109,10 +109,9 @@ impl Engine {
         for node in changed.iter().chain(&emptied).filter_map(|&id| self.cluster.node(id)) {
             let state = state_of(node);
             if self.chronicle.nodes.insert(node.id(), state) != Some(state) {
-                let note =
-                    self.agents.records.get(&node.id()).and_then(|r| r.drain_note.as_deref());
+                let note = self.agents.records.get(&node.id()).and_then(|record| record.note());
                 let (kind, subject) = (["node-", state].concat(), Subject::Node(&node.spec().name));
-                self.store.save_event(now, &kind, subject, note)?;
+                self.store.save_event(now, &kind, subject, note.as_deref())?;
             }
         }
         for (width, sample) in self.chronicle.sampler.observe(now, &self.cluster.gauges()) {

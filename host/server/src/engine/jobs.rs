@@ -1,17 +1,17 @@
-//! What clients do to jobs. The core knows the live ones, and the store the rest.
+//! Submitting jobs, and asking about them. The core knows the live ones, and the store the rest.
 
-use std::collections::HashMap;
-
-use heddle_core::{
-    AskId, Cancellation, JobError, JobId, Name, Outcome, PromiseState, Task, Wait, units,
-};
+use heddle_core::{Cancellation, JobId, JobSpec, Name, Outcome, PromiseState, Wait, units};
 use heddle_proto::{Explanation, JobDetail, JobState, SubmitResponse};
 use heddle_sandbox::Rejection;
 use jiff::Timestamp;
 use tokio::sync::watch;
 
 use super::{Engine, watchers::Waiter};
-use crate::{Error, access::Person, spec::Submission, store::read};
+use crate::{
+    Error,
+    spec::Submission,
+    store::read::{self, Running},
+};
 
 /// How many stages `why` gives a reason for.
 const REASONS: usize = 20;
@@ -26,21 +26,12 @@ impl Engine {
         if let Some(key) = &submission.key
             && let Some(id) = read::job_with_key(self.store.db(), &owner.user, key)?
         {
-            return Ok(SubmitResponse { id: id.0, warnings: Vec::new() });
+            return Ok(SubmitResponse { id: id.0, warnings: Vec::new(), existed: true });
         }
         let files = self.store.uploaded(&owner.user, submission.files())?;
-        let mut spec = heddle_core::JobSpec { owner, ..Default::default() };
+        let mut spec = JobSpec { owner, ..Default::default() };
         std::mem::swap(&mut spec, &mut submission.spec);
-        let mut doom = None;
-        for parent in std::mem::take(&mut spec.after) {
-            if self.cluster.has_job(parent) {
-                spec.after.push(parent);
-                continue;
-            }
-            self.save_effects()?;
-            let verdict = read::verdict(self.store.db(), parent)?;
-            doom = doom.or(verdict.map(|verdict| verdict.for_children(parent)));
-        }
+        let doom = self.drop_ended_parents(&mut spec)?;
         match self.owners.get(&spec.owner.user).filter(|known| **known == spec.owner) {
             Some(known) => spec.owner = known.clone(),
             None => _ = self.owners.insert(spec.owner.user.clone(), spec.owner.clone()),
@@ -56,15 +47,41 @@ impl Engine {
         self.store.save_job(id, &submission, self.cluster.now())?;
         self.job_event(id, "job-submitted", None)?;
         self.meters.jobs_submitted.inc();
+        if submission.is_attended() {
+            self.clients.expect(id, self.now());
+        }
         files.into_iter().try_for_each(|file| self.store.attach_file(id, file))?;
         let warning = match doom {
             Some(cause) => {
+                let how = if matches!(cause, Cancellation::ParentSucceeded(_)) {
+                    "succeeded"
+                } else {
+                    "did not succeed"
+                };
                 let _ = self.cluster.cancel(id, cause);
-                Some("it was cancelled at once: a job that it waits for did not succeed".into())
+                Some(format!("it was cancelled at once: a job that it waits for {how}"))
             }
             None => self.cluster.misfit(id).map(|(stage, wait)| in_stage(&stage, stages, wait)),
         };
-        Ok(SubmitResponse { id: id.0, warnings: warning.into_iter().collect() })
+        Ok(SubmitResponse { id: id.0, warnings: warning.into_iter().collect(), existed: false })
+    }
+
+    /// Gives the cause, if one of them has ended the wrong way.
+    pub(super) fn drop_ended_parents(
+        &mut self,
+        spec: &mut JobSpec,
+    ) -> Result<Option<Cancellation>, Error> {
+        let (ended, mut doom) =
+            (Vec::from_iter(spec.parents().filter(|(id, _)| !self.cluster.has_job(*id))), None);
+        for (parent, condition) in ended {
+            self.save_effects()?;
+            doom = doom
+                .or(condition.unmet_by(parent, read::verdict(self.store.db(), parent)?.as_ref()));
+        }
+        for parents in [&mut spec.after, &mut spec.after_any, &mut spec.after_failed] {
+            parents.retain(|&parent| self.cluster.has_job(parent));
+        }
+        Ok(doom)
     }
 
     fn seek_promise(&mut self, id: JobId) -> Result<(), Error> {
@@ -82,77 +99,30 @@ impl Engine {
         Err(Error::NoPromise(reason + &offer.unwrap_or_default()))
     }
 
-    pub(crate) fn running_tasks(&self, job: JobId, most: usize) -> Vec<(AskId, Task)> {
-        self.cluster
-            .attempts_of(job)
-            .take(most)
-            .map(|attempt| (attempt.ask, attempt.task))
-            .collect()
-    }
-
-    /// Adds what is not stored. Call between batches.
-    pub(crate) fn add_live_state(&self, id: JobId, detail: &mut JobDetail) {
-        detail.promise = self.cluster.promise(id).map(|promise| promise.to_string());
-        detail.master = self.masters.status(id);
-        let listed = detail.attempts.iter_mut().filter(|attempt| attempt.ended.is_none());
-        let mut listed: HashMap<_, _> =
-            listed.map(|a| ((a.stage.clone(), a.task, a.attempt), a)).collect();
-        for attempt in self.cluster.attempts_of(id) {
-            let (report, garbled) =
-                (self.cluster.progress(attempt.id), self.agents.garbled(attempt.id));
-            let stage = detail.stages.get(attempt.ask.stage() as usize);
-            let stage = stage.filter(|_| report.is_some() || garbled.is_some());
-            let key = stage.map(|s| (s.name.clone(), attempt.task.index, attempt.task.attempt));
-            let Some(shown) = key.and_then(|key| listed.remove(&key)) else { continue };
-            shown.progress = report.map(|report| report.done);
-            shown.time_left_ms = report.and_then(|r| r.time_left(attempt.started, self.now()));
-            shown.reason =
-                garbled.map(|text| format!("its progress, {text:?}, is not like 0.42, 42% or 3/7"));
-        }
+    /// What is not stored: up to `most` attempts, its promise and its master. Call between batches.
+    pub(crate) fn live_state(&self, id: JobId, most: usize) -> (Vec<Running>, JobDetail) {
+        let running = self.cluster.attempts_of(id).take(most).map(|attempt| {
+            let report = self.cluster.progress(attempt.id);
+            Running {
+                ask: attempt.ask,
+                task: attempt.task,
+                progress: report.map(|report| report.done),
+                time_left_ms: report
+                    .and_then(|report| report.time_left(attempt.started, self.now())),
+                complaint: (self.agents.garbled(attempt.id))
+                    .map(|text| format!("its progress, {text:?}, is not like 0.42, 42% or 3/7")),
+            }
+        });
+        let promise = self.cluster.promise(id).map(|promise| promise.to_string());
+        (
+            running.collect(),
+            JobDetail { promise, master: self.masters.status(id), ..JobDetail::default() },
+        )
     }
 
     /// Those of the jobs that are not live, so that only the store knows of them.
     pub(crate) fn not_live(&self, jobs: &[JobId]) -> Vec<JobId> {
         jobs.iter().copied().filter(|job| !self.cluster.has_job(*job)).collect()
-    }
-
-    /// Returns those of the jobs that had ended already.
-    pub(crate) fn cancel(&mut self, jobs: &[JobId], by: &Person) -> Result<Vec<JobId>, Error> {
-        let ended = self.not_live(jobs);
-        let owners = Vec::from_iter(
-            jobs.iter().filter_map(|&job| Some((job, self.cluster.owner(job)?.clone()))),
-        );
-        owners.iter().try_for_each(|(job, owner)| by.check_owns(owner, "cancel", *job))?;
-        for (job, owner) in owners {
-            // An earlier job in the list may have taken this one down with it.
-            let _ = self.cluster.cancel(job, Cancellation::ByUser(by.name().into()));
-            if *owner != *by.name() {
-                self.record(by.name(), &format!("cancelled job {job} of {owner}"))?;
-            }
-        }
-        Ok(ended)
-    }
-
-    pub(crate) fn set_priority(
-        &mut self,
-        job: JobId,
-        priority: i32,
-        by: &Person,
-    ) -> Result<(), Error> {
-        let owner = read::owner(self.store.db(), job)?;
-        by.check_owns(&owner, "change", job)?;
-        match self.cluster.set_priority(job, priority) {
-            Ok(()) => self.store.set_priority(job, priority)?,
-            Err(JobError::Queue(cause)) => return Err(cause.into()),
-            Err(JobError::NotLive(_)) => return Err(Error::Ended(job)),
-        }
-        if owner != by.name() {
-            self.record(
-                by.name(),
-                &format!("set the priority of job {job} of {owner} to {priority}"),
-            )?;
-        }
-        Ok(())
     }
 
     /// Call between batches. Returns those of the jobs that are not live, which it will not report.
@@ -193,10 +163,15 @@ impl Engine {
             |wait: &Wait| matches!(wait, Wait::Policy | Wait::NoRoom { .. } | Wait::HeldFor(_));
         let from_policy =
             waits.iter().any(|(_, w)| policy_decides(w)).then(|| self.explain(id)).flatten();
+        let expected_start = waits
+            .iter()
+            .filter_map(|(_, wait)| wait.expected())
+            .min()
+            .map(|wait| self.now() + wait);
         let stages = self.cluster.stage_count(id);
         let waits = waits.iter().filter(|(_, wait)| *wait != Wait::Policy || from_policy.is_none());
         reasons.extend(waits.map(|(stage, wait)| in_stage(stage, stages, wait)));
         reasons.extend(from_policy);
-        Ok(Explanation { id: id.0, state: state.into(), reasons })
+        Ok(Explanation { id: id.0, state: state.into(), reasons, expected_start })
     }
 }

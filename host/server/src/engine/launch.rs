@@ -39,12 +39,20 @@ fn load(db: &store::Db, ask: AskId) -> store::Result<(StageInJob, Vec<u8>)> {
     }
     environment.extend(read::variables(db, source)?);
     push_variable(&mut environment, "HEDDLE_JOB_ID", ask.job().to_string());
+    push_variable(&mut environment, "HEDDLE_JOB_NAME", found.job_name.replace('\0', ""));
     push_variable(&mut environment, "HEDDLE_STAGE", &found.stage.name);
     if source == ask {
         let count = found.stage.tasks.unwrap_or(1);
         push_variable(&mut environment, "HEDDLE_TASK_COUNT", count.to_string());
     }
     Ok((found, environment))
+}
+
+impl Launcher {
+    /// Call when a job's stages have changed.
+    pub(super) fn forget(&mut self, job: heddle_core::JobId) {
+        self.stages.retain(|ask, _| ask.job() != job);
+    }
 }
 
 impl Engine {
@@ -55,11 +63,12 @@ impl Engine {
         else {
             return Ok(());
         };
-        let own = role.is_containers().then(|| self.store.command_of(attempt.id)).transpose()?;
-        if own == Some(None) {
-            return Ok(());
-        }
-        let (own, cache) = (own.flatten(), &mut self.launcher.stages);
+        let own = match role.is_containers() {
+            true if !self.masters.has_started(attempt) => return Ok(()),
+            true => self.store.command_of(attempt.id)?,
+            false => None,
+        };
+        let cache = &mut self.launcher.stages;
         if !cache.contains_key(&attempt.ask) {
             if cache.len() == STAGES_CACHED {
                 cache.clear();
@@ -78,20 +87,29 @@ impl Engine {
         for entry in own.iter().flat_map(|own| &own.env) {
             environment.extend(entry.iter().chain(&[0]));
         }
-        push_variable(&mut environment, "HEDDLE_TASK_INDEX", attempt.task.index.to_string());
+        push_variable(
+            &mut environment,
+            "HEDDLE_TASK_INDEX",
+            found.indices.at(attempt.task.index).to_string(),
+        );
         push_variable(&mut environment, "HEDDLE_ATTEMPT", attempt.task.attempt.to_string());
         push_variable(&mut environment, "HEDDLE_NODE", node);
+        let queue = self.cluster.holding(attempt).map_or("", |(job, _)| &job.queue);
+        push_variable(&mut environment, "HEDDLE_QUEUE", queue);
         let gang = self.launcher.last_gang.as_ref().filter(|_| found.stage.gang);
         let shared_gpus = gang.map(|gang| gang.introduce(attempt.task.index, &mut environment));
-        let output = match Destination::of(found, attempt.task.index, node) {
-            Destination::Kept => None,
-            Destination::Discarded => Some(Output::Discard(Empty {})),
-            Destination::File { path, is_shared } => {
-                let truncate = !is_shared && (attempt.task.attempt == 1 || attempt.is_copy);
-                Some(Output::File(OutputFile { path: path.into(), truncate }))
+        let command = found.stage.command.as_ref();
+        let is_first =
+            (attempt.task.attempt == 1 || attempt.is_copy) && command.is_some_and(|c| !c.append);
+        let errors = Destination::of_errors(found, attempt.task.index, node);
+        let output = match (Destination::of(found, attempt.task.index, node), errors) {
+            (Destination::Kept, _) => None,
+            (Destination::Discarded, None) => Some(Output::Discard(Empty {})),
+            (output, errors) => {
+                let error = errors.map(|errors| errors.file(is_first).into());
+                Some(Output::File(OutputFile { error, ..output.file(is_first) }))
             }
         };
-        let command = found.stage.command.as_ref();
         let launch = Launch {
             attempt: attempt.id.0,
             tells_output: own.is_some(),
@@ -109,7 +127,11 @@ impl Engine {
             umask: command.and_then(|command| command.umask),
             gpus: attempt.gpus.iter().map(|&gpu| gpu.into()).collect(),
             shared_gpus: shared_gpus.unwrap_or_default(),
-            grace_ms: self.cluster.grace(attempt.ask.job()),
+            grace_ms: self.cluster.grace(attempt.ask),
+            warning_signal: found.stage.warning.map_or(0, |warning| warning.signal),
+            warn_in_ms: self.cluster.time_to_warning(attempt),
+            console: command.and_then(|command| command.console),
+            is_script: command.is_some_and(|command| command.is_script),
             resources: found.stage.resources.clone(),
             container: command.and_then(|command| command.container.clone()),
         };

@@ -7,7 +7,9 @@
 
 mod access;
 mod agents;
+mod changes;
 mod chronicle;
+mod clients;
 mod gang;
 mod handle;
 mod jobs;
@@ -17,6 +19,7 @@ mod nodes;
 mod policy;
 mod queues;
 mod sampler;
+mod suspects;
 mod turns;
 mod watchers;
 
@@ -29,7 +32,7 @@ use std::{
 };
 
 pub(crate) use handle::Handle;
-use heddle_core::{AttemptId, Cluster, Effect, JobId, Name, Owner};
+use heddle_core::{AttemptId, Cluster, Effect, JobId, Name, Outcome, Owner, Verdict};
 pub(crate) use policy::{Feed, Learner, Purpose};
 use rustc_hash::FxHashMap;
 pub(crate) use sampler::width_for;
@@ -65,6 +68,8 @@ pub(crate) struct Engine {
     launcher: Launcher,
     masters: Masters,
     watchers: Watchers,
+    clients: clients::Clients,
+    suspects: suspects::Suspects,
     chronicle: Chronicle,
     meters: Meters,
     replies: Vec<Reply>,
@@ -101,6 +106,8 @@ impl Engine {
         store.commit(clock.now())?;
         cluster.skip_ids(JobId(0), AttemptId(epoch << EPOCH_SHIFT));
         Ok(Self {
+            clients: clients::Clients::new(store.attended_jobs()?, clock.now()),
+            suspects: Default::default(),
             chronicle: Chronicle::new(&cluster),
             meters,
             config,
@@ -143,6 +150,8 @@ impl Engine {
                 self.cluster.next_timer(),
                 self.masters.next_timer(),
                 self.policy_timer(),
+                self.client_timer(),
+                self.suspects.next_timer(),
                 self.chronicle.sampler.next_timer(),
             ]
             .into_iter()
@@ -163,6 +172,8 @@ impl Engine {
             self.cluster.advance(self.clock.now());
             changes.go_round(|work| work(&mut self));
             self.enforce_master_timers();
+            self.cancel_abandoned();
+            self.resume_suspects();
             self.run_policy();
             if let Err(cause) = self.finish_batch() {
                 if self.store.is_shared() {
@@ -201,7 +212,16 @@ impl Engine {
         for effect in &effects {
             let mut note = Default::default();
             match effect {
-                Effect::Stopping(attempt) => self.agents.stop(attempt.node, attempt.id),
+                Effect::Stopping(attempt) | Effect::Retimed(attempt) => self.remind_node(attempt),
+                // Those that were given notice need not wait it out.
+                Effect::Judged { job, verdict: Verdict::Cancelled(_) } => {
+                    let leaving = self
+                        .cluster
+                        .attempts_of(*job)
+                        .filter(|a| a.stopping != Some(Outcome::Cancelled));
+                    leaving.for_each(|attempt| self.agents.stop(attempt.node, attempt.id));
+                }
+                Effect::JobEnded { job, .. } => _ = self.clients.forget(*job),
                 Effect::Ended { attempt, .. } => note = self.agents.forget(attempt.id),
                 _ => {}
             }
@@ -264,6 +284,8 @@ impl Engine {
         cluster.skip_ids(JobId(0), self.cluster.last_attempt());
         self.keyring.reset(self.store.grants()?);
         self.policy.reset(store::policies::lineage(self.store.db())?);
+        self.clients = clients::Clients::new(self.store.attended_jobs()?, cluster.now());
+        self.suspects = Default::default();
         self.chronicle = Chronicle::new(&cluster);
         self.cluster = cluster;
         self.agents.reset(records);

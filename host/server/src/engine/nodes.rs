@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use heddle_core::{FleetTotals, Name, Node, NodeId, NodeState, SpecError, Users, limits};
 use heddle_proto as proto;
 
-use super::Engine;
+use super::{Engine, agents::clip};
 use crate::{Error, spec, store::NodeRecord};
 
 pub(super) fn state_of(node: &Node) -> &'static str {
@@ -48,7 +48,7 @@ impl Engine {
     /// The node is unreachable afterwards.
     pub(super) fn describe_node(
         &mut self,
-        spec: proto::NodeSpec,
+        mut spec: proto::NodeSpec,
         incarnation: String,
     ) -> Result<NodeId, Error> {
         SpecError::count("length of a node's address", spec.address.len(), 0, limits::TEXT)?;
@@ -57,9 +57,12 @@ impl Engine {
             return Err(Error::Invalid(format!("{:?} cannot name a node", spec.name)));
         }
         let node = self.cluster.describe_node(spec::node(&spec))?;
-        let drain_note = self.agents.records.remove(&node).and_then(|old| old.drain_note);
-        let record =
-            self.agents.records.entry(node).or_insert(NodeRecord { spec, incarnation, drain_note });
+        let old = self.agents.records.remove(&node).map(|old| (old.drain_note, old.suspicion));
+        let (drain_note, suspicion) = old.unwrap_or_default();
+        spec.ailment = spec.ailment.map(clip);
+        let record = NodeRecord { spec, incarnation, drain_note, suspicion };
+        let record = self.agents.records.entry(node).or_insert(record);
+        self.cluster.set_drained(node, record.note().is_some());
         self.store.save_node(record)?;
         Ok(node)
     }
@@ -95,8 +98,10 @@ impl Engine {
             let earlier = record.drain_note.take().filter(|_| reason.is_empty());
             record.drain_note =
                 (!resume).then(|| earlier.unwrap_or(format!("drained by {user}{colon}{reason}")));
+            record.suspicion = None;
+            self.suspects.clear(node);
             self.store.save_node(record)?;
-            self.cluster.set_drained(node, !resume);
+            self.cluster.set_drained(node, record.note().is_some());
         }
         let verb = if resume { "resumed" } else { "drained" };
         Ok(self.record(user, &format!("{verb} {}{colon}{reason}", names.join(", ")))?)
@@ -117,7 +122,6 @@ impl Engine {
                 Some(proto::Holder {
                     job: job.id.0,
                     user: job.owner.user.to_string(),
-                    task: attempt.task.index,
                     gpus: attempt.gpus.iter().map(|&gpu| gpu.into()).collect(),
                     resources: Some(spec::resources_to_proto(each)),
                     started: attempt.started,
@@ -129,13 +133,13 @@ impl Engine {
     /// The filter's names must be in order.
     pub(crate) fn nodes(&self, filter: &proto::NodeFilter, most: usize) -> proto::NodeList {
         let describe = |node: &Node| {
-            let NodeRecord { spec, drain_note, .. } = self.agents.records.get(&node.id())?;
-            let spec = spec.clone();
+            let record = self.agents.records.get(&node.id())?;
+            let spec = record.spec.clone();
             Some(proto::Node {
                 name: spec.name,
                 state: state_of(node).into(),
                 holders: self.holders(node, !filter.names.is_empty()),
-                drain_note: drain_note.clone(),
+                drain_note: record.note(),
                 rack: spec.rack,
                 labels: spec.labels,
                 capacity: Some(spec::resources_to_proto(&node.spec().capacity)),

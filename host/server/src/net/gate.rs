@@ -106,10 +106,13 @@ impl Gate {
             tracing::Span::current().record("user", person.name());
         }
         access::check(&caller, right)?;
-        let is_stream = matches!(
-            request.uri().path().strip_prefix("/heddle.v1."),
-            Some("Jobs/Logs" | "Jobs/List" | "Jobs/History" | "Reports/Events")
-        );
+        // Flow control bounds what one of these holds, however much passes through it.
+        let is_tunnel = request.uri().path() == "/heddle.v1.Tunnels/Open";
+        let is_stream = is_tunnel
+            || matches!(
+                request.uri().path().strip_prefix("/heddle.v1."),
+                Some("Jobs/Logs" | "Jobs/List" | "Jobs/History" | "Reports/Events")
+            );
         let call = match (&caller, right) {
             (_, Right::Agent | Right::Member) => None,
             (Caller::Person(person), _) => {
@@ -126,7 +129,9 @@ impl Gate {
         request.extensions_mut().insert(caller);
         if let Some(call) = call.clone() {
             request.extensions_mut().insert(call.usage.clone());
-            request = request.map(|body| Body::new(Metered { body, call }));
+            if !is_tunnel {
+                request = request.map(|body| Body::new(Metered { body, call }));
+            }
         }
         let Ok(response) = self.routes.clone().oneshot(request).await;
         // Joining can use up the token that it is done with.

@@ -1,5 +1,6 @@
 use heddle_proto::{
-    AgentMessage, Empty, FetchRequest, FilePart, HostMessage, OutputPart, agents_server::Agents,
+    AgentMessage, Empty, FetchRequest, FilePart, Frame, HostMessage, OutputPart,
+    agents_server::Agents,
 };
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::{StreamExt, wrappers::UnboundedReceiverStream};
@@ -13,6 +14,16 @@ const UNHEARD: u32 = 256;
 #[tonic::async_trait]
 impl Agents for Services {
     type AttachStream = BoxStream<HostMessage>;
+    type TunnelStream = super::tunnels::Frames;
+
+    async fn tunnel(&self, request: Request<Streaming<Frame>>) -> Answer<Self::TunnelStream> {
+        let node = machine(&request);
+        Ok(Response::new(
+            self.tunnels
+                .answer(node.as_ref().map(|node| &*node.name), request.into_inner())
+                .await?,
+        ))
+    }
 
     async fn attach(
         &self,

@@ -1,9 +1,10 @@
 use heddle_core::{Instant, JobId, SpecError, limits};
 use heddle_proto::{
     CancelResponse, ContactRequest, DrainRequest, Empty, Explanation, FilePart, FileState,
-    HistoryPage, HistoryRequest, JobDetail, JobEnd, JobIds, JobPage, ListRequest, LogChunk,
-    LogsRequest, MasterContact, NODE_STATES, NodeFilter, NodeList, ShowRequest, SubmitRequest,
-    SubmitResponse, UpdateRequest, WhyRequest, jobs_server::Jobs,
+    HistoryPage, HistoryRequest, HoldRequest, JobDetail, JobEnd, JobIds, JobPage, ListRequest,
+    LogChunk, LogsRequest, MasterContact, NODE_STATES, NodeFilter, NodeList, RetryRequest,
+    ShowRequest, SubmitRequest, SubmitResponse, TaskCount, UpdateRequest, WhyRequest,
+    jobs_server::Jobs,
 };
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::{ReceiverStream, UnboundedReceiverStream};
@@ -12,6 +13,7 @@ use tonic::{Request, Response, Status};
 use super::{Answer, Call, Services};
 use crate::{
     Error,
+    access::Person,
     engine::Engine,
     spec::Submission,
     store::{Db, Readers, listing::Listing, read},
@@ -75,6 +77,25 @@ pub(super) fn past_pages(since: Instant) -> impl FnMut(&Db) -> Result<Option<His
 }
 
 impl Call {
+    /// Makes the change only if all of the jobs exist, and those that have ended are the caller's too.
+    async fn change<T: Send + 'static>(
+        self,
+        ids: Vec<u64>,
+        act: &'static str,
+        change: impl FnOnce(&mut Engine, &[JobId], &Person) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let (Self { by, engine, readers }, jobs) = (self, job_ids(ids)?);
+        let (rest, jobs) = engine.read(move |engine| Ok((engine.not_live(&jobs), jobs))).await?;
+        if !rest.is_empty() {
+            let by = by.clone();
+            let check = move |db: &Db| {
+                rest.iter().try_for_each(|&job| by.check_owns(&read::owner(db, job)?, act, job))
+            };
+            readers.read(check).await?;
+        }
+        engine.call(move |engine| change(engine, &jobs, &by)).await
+    }
+
     /// The engine describes a few hundred at a time, between its other work.
     pub(super) async fn nodes(&self, mut filter: NodeFilter) -> Result<NodeList, Error> {
         SpecError::count("nodes named", filter.names.len(), 0, MOST_IDS)?;
@@ -134,26 +155,35 @@ impl Jobs for Services {
     }
 
     async fn cancel(&self, request: Request<JobIds>) -> Answer<CancelResponse> {
-        let (Call { by, engine, readers }, JobIds { ids }) = self.open(request)?;
-        let jobs = job_ids(ids)?;
-        let (rest, jobs) = engine.read(move |engine| Ok((engine.not_live(&jobs), jobs))).await?;
-        if !rest.is_empty() {
-            let by = by.clone();
-            let check = move |db: &Db| {
-                rest.iter()
-                    .try_for_each(|&job| by.check_owns(&read::owner(db, job)?, "cancel", job))
-            };
-            readers.read(check).await?;
-        }
-        let ended = engine.call(move |engine| engine.cancel(&jobs, &by)).await?;
+        let (call, JobIds { ids }) = self.open(request)?;
+        let ended = call.change(ids, "cancel", Engine::cancel).await?;
         Ok(CancelResponse { already_ended: ended.into_iter().map(|job| job.0).collect() }.into())
     }
 
+    async fn hold(&self, request: Request<HoldRequest>) -> Answer<CancelResponse> {
+        let (call, HoldRequest { ids, release }) = self.open(request)?;
+        let ended = call
+            .change(ids, "change", move |engine, jobs, by| engine.hold(jobs, !release, by))
+            .await?;
+        Ok(CancelResponse { already_ended: ended.into_iter().map(|job| job.0).collect() }.into())
+    }
+
+    async fn requeue(&self, request: Request<JobIds>) -> Answer<TaskCount> {
+        let (call, JobIds { ids }) = self.open(request)?;
+        Ok(TaskCount { tasks: call.change(ids, "requeue", Engine::requeue).await? }.into())
+    }
+
+    async fn retry(&self, request: Request<RetryRequest>) -> Answer<TaskCount> {
+        let ((call, RetryRequest { id }), sieve) = (self.open(request)?, self.sieve.clone());
+        let retry = move |engine: &mut Engine| {
+            engine.retry(JobId(id), &call.by).inspect(|_| sieve.unsettle(id))
+        };
+        Ok(TaskCount { tasks: call.engine.call(retry).await? }.into())
+    }
+
     async fn update(&self, request: Request<UpdateRequest>) -> Answer<Empty> {
-        let (call, UpdateRequest { id, priority }) = self.open(request)?;
-        let priority =
-            priority.ok_or_else(|| Error::Invalid("there is nothing to change".into()))?;
-        call.engine.call(move |engine| engine.set_priority(JobId(id), priority, &call.by)).await?;
+        let (call, request) = self.open(request)?;
+        call.engine.call(move |engine| engine.update(request, &call.by)).await?;
         Ok(Empty {}.into())
     }
 
@@ -182,18 +212,11 @@ impl Jobs for Services {
     async fn show(&self, request: Request<ShowRequest>) -> Answer<JobDetail> {
         let (call, ShowRequest { id, attempts }) = self.open(request)?;
         let most = attempts.min(MOST_ATTEMPTS);
-        let running =
-            move |engine: &mut Engine| Ok(engine.running_tasks(JobId(id), most as usize + 1));
-        let running = call.engine.read(running).await?;
-        let detail = move |db: &_| read::detail(db, JobId(id), &running, most);
-        let mut detail = call.readers.read(detail).await?;
-        if detail.job.as_ref().is_some_and(|job| job.ended.is_none()) {
-            let live = call.engine.read(move |engine| {
-                engine.add_live_state(JobId(id), &mut detail);
-                Ok(detail)
-            });
-            detail = live.await?;
-        }
+        let live = move |engine: &mut Engine| Ok(engine.live_state(JobId(id), most as usize + 1));
+        let (running, JobDetail { promise, master, .. }) = call.engine.read(live).await?;
+        let stored =
+            call.readers.read(move |db| read::detail(db, JobId(id), &running, most)).await?;
+        let mut detail = JobDetail { promise, master, ..stored };
         if !detail.job.as_ref().is_some_and(|job| call.by.may_manage(&job.user)) {
             withhold(&mut detail);
         }

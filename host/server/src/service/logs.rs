@@ -1,9 +1,9 @@
 //! Streams a job's output from its nodes to a client, task by task.
 
 use std::{
-    collections::{HashMap, VecDeque, hash_map::Entry},
+    collections::VecDeque,
     ops::Range,
-    sync::{Arc, Mutex},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -23,43 +23,16 @@ const AGENT_PATIENCE: Duration = Duration::from_secs(30);
 const QUIET_WAIT: Duration = Duration::from_secs(2);
 const AGENT_RETRY: Duration = Duration::from_millis(200);
 
-/// Output that was asked of agents, by request number, until their streams arrive.
-#[derive(Clone, Default)]
-pub(super) struct Requests(Arc<Mutex<Open>>);
-
-#[derive(Default)]
-struct Open {
-    last: u64,
-    /// Each with the node that was asked.
-    senders: HashMap<u64, (String, mpsc::Sender<OutputPart>)>,
-}
+pub(super) type Requests = super::asked::Asked<mpsc::Sender<OutputPart>>;
 
 impl Requests {
-    fn open(&self, node: &str) -> Result<(u64, mpsc::Receiver<OutputPart>), Error> {
-        let (sender, parts) = mpsc::channel(2);
-        let Open { last, senders: open } = &mut *self.0.lock().map_err(|_| Error::Stopped)?;
-        open.retain(|_, (_, sender)| !sender.is_closed());
-        *last += 1;
-        open.insert(*last, (node.into(), sender));
-        Ok((*last, parts))
-    }
-
-    /// `from` is `None` for an agent of the host's own operator, who may speak for any node.
     pub(super) async fn relay(
         &self,
         from: Option<&str>,
         mut parts: Streaming<OutputPart>,
     ) -> Result<(), Status> {
         let Some(first) = parts.message().await? else { return Ok(()) };
-        let sender = match self.0.lock().map_err(|_| Error::Stopped)?.senders.entry(first.request) {
-            Entry::Occupied(asked) if from.is_none_or(|node| asked.get().0 == node) => {
-                asked.remove().1
-            }
-            Entry::Occupied(_) => {
-                return Err(Error::Denied("that output was asked of another node".into()).into());
-            }
-            Entry::Vacant(_) => return Ok(()),
-        };
+        let Some(sender) = self.claim(first.request, from)? else { return Ok(()) };
         let mut next = Some(first);
         while let Some(part) = next {
             let _ = sender.send(part).await;
@@ -158,17 +131,27 @@ impl Reader {
             stage.as_ref().is_none_or(|name| *name == found.name)
         };
         let mut stages: Vec<_> = (0..).zip(outline).filter(is_named).collect();
-        let Some(most) = stages.iter().map(|(_, found)| found.tasks).max() else {
+        let Some((_, largest)) = stages.iter().max_by_key(|(_, found)| found.tasks) else {
             let names: Vec<_> = outline.iter().map(|found| &*found.name).take(20).collect();
             let (stage, names) = (stage.as_deref().unwrap_or_default(), names.join(", "));
             return Err(Error::Invalid(format!("job {id} has no stage {stage:?}, only {names}")));
         };
-        if let Some(task) = task.filter(|task| *task >= most) {
-            return Err(Error::Invalid(format!("there is no task {task}, only 0 to {}", most - 1)));
+        if let Some(task) =
+            task.filter(|&task| stages.iter().all(|(_, s)| s.position_of(task).is_none()))
+        {
+            let [first, last] =
+                [0, largest.tasks.saturating_sub(1)].map(|at| largest.indices.at(at));
+            let some = if last - first >= largest.tasks { "some from " } else { "" };
+            return Err(Error::Invalid(format!(
+                "there is no task {task}, only {some}{first} to {last}"
+            )));
         }
         stages.retain(|(_, found)| !found.was_skipped);
-        let range = |tasks: u32| task.map_or(0..tasks, |task| task..tasks.min(task + 1));
-        Ok(stages.into_iter().map(|(position, found)| (position, range(found.tasks))).collect())
+        let range = |found: &StageOutline| match task {
+            Some(task) => found.position_of(*task).map_or(0..0, |at| at..at + 1),
+            None => 0..found.tasks,
+        };
+        Ok(stages.into_iter().map(|(position, found)| (position, range(found))).collect())
     }
 
     /// Whether the task had the attempt that was asked for. `None` if it never started.
@@ -311,12 +294,17 @@ impl Reader {
         owner: &str,
         who: &str,
     ) -> Result<Option<Option<String>>, Error> {
-        let (request, mut parts) = self.outputs.open(&attempt.node)?;
+        let (sender, mut parts) = mpsc::channel(2);
+        let pending = self.outputs.open(&attempt.node, sender);
+        let request = pending.number;
         let (offset, follow, node) = (self.at.offset, self.request.follow, attempt.node.clone());
         let (recent, user) = (self.request.recent && offset == 0, owner.into());
         let read =
             ReadOutput { request, attempt: attempt.id.0, offset, follow, file, user, recent };
-        let asked = self.call.engine.call(move |engine| Ok(engine.request_output(&node, read)));
+        let asked = self
+            .call
+            .engine
+            .call(move |engine| Ok(engine.ask_node(&node, |message| message.read.push(read))));
         if !asked.await.unwrap_or(false)
             || tokio::time::timeout(AGENT_PATIENCE, parts.recv()).await.is_err()
         {

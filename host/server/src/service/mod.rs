@@ -2,6 +2,7 @@
 
 mod access;
 mod agents;
+mod asked;
 mod compare;
 mod files;
 mod jobs;
@@ -10,13 +11,15 @@ mod masters;
 mod policies;
 mod queues;
 mod reports;
+mod tunnels;
 
 use std::sync::Arc;
 
 use heddle_proto::{
-    MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES, access_server::AccessServer, agents_server::AgentsServer,
-    jobs_server::JobsServer, masters_server::MastersServer, members_server::MembersServer,
-    policies_server::PoliciesServer, queues_server::QueuesServer, reports_server::ReportsServer,
+    MAX_FRAME_BYTES, MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES, access_server::AccessServer,
+    agents_server::AgentsServer, jobs_server::JobsServer, masters_server::MastersServer,
+    members_server::MembersServer, policies_server::PoliciesServer, queues_server::QueuesServer,
+    reports_server::ReportsServer, tunnels_server::TunnelsServer,
 };
 use tonic::{Request, Response, Status, service::Routes};
 
@@ -37,6 +40,7 @@ pub(crate) struct Services {
     readers: Readers,
     swapper: Swapper,
     outputs: logs::Requests,
+    tunnels: tunnels::Requests,
     sieve: Sieve,
     comparing: Arc<tokio::sync::Mutex<()>>,
     setup: Arc<Setup>,
@@ -71,6 +75,7 @@ impl Services {
             readers,
             swapper,
             outputs: Default::default(),
+            tunnels: Default::default(),
             sieve,
             comparing: Arc::default(),
             setup,
@@ -104,6 +109,9 @@ impl Services {
                     QueuesServer::new(self.clone()).max_decoding_message_size(MAX_REQUEST_BYTES),
                 )
                 .add_service(ReportsServer::new(self.clone()))
+                .add_service(
+                    TunnelsServer::new(self.clone()).max_decoding_message_size(MAX_FRAME_BYTES),
+                )
                 .add_service(AccessServer::new(self.clone()))
                 .add_service(MembersServer::new(self.clone()))
                 .add_service(

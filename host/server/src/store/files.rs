@@ -110,10 +110,13 @@ impl Store {
     }
 
     /// Deletes one file that is no longer needed. Returns whether there was one.
-    pub(crate) fn delete_an_unused_file(&self, now: Instant) -> Result<bool> {
+    pub(crate) fn delete_an_unused_file(&self, now: Instant, retriable: Instant) -> Result<bool> {
         let sql = "SELECT id FROM files WHERE touched < ? AND NOT EXISTS
-            (SELECT 1 FROM job_files JOIN jobs ON jobs.id = job WHERE file = files.id AND ended IS NULL) LIMIT 1";
-        let found = self.db.one(sql, params![now.saturating_sub(UNUSED_KEPT)], |row| row.at(0))?;
+            (SELECT 1 FROM job_files JOIN jobs ON jobs.id = job WHERE file = files.id
+                AND (ended IS NULL OR (verdict IS NOT NULL AND ended >= ?))) LIMIT 1";
+        let found =
+            self.db
+                .one(sql, params![now.saturating_sub(UNUSED_KEPT), retriable], |row| row.at(0))?;
         let Some(file) = found else { return Ok(false) };
         self.db.write("DELETE FROM job_files WHERE file = ?", params![file])?;
         self.delete_file(file).map(|()| true)

@@ -37,10 +37,36 @@ macro_rules! of_live_jobs {
     };
 }
 
+/// Selects what [`job`] reads.
+macro_rules! jobs {
+    ($rest:literal) => {
+        concat!(
+            "SELECT id, owner, groups, queue, priority, deadline, hard, labels, parents, not_before, held_by,
+                submitted, verdict FROM jobs ",
+            $rest
+        )
+    };
+}
+
 pub(crate) struct NodeRecord {
     pub(crate) spec: heddle_proto::NodeSpec,
     pub(crate) incarnation: String,
+    /// An operator's.
     pub(crate) drain_note: Option<String>,
+    /// Why the host has drained it for a while. This is not stored.
+    pub(crate) suspicion: Option<String>,
+}
+
+impl NodeRecord {
+    /// Why it takes no new work, if so.
+    pub(crate) fn note(&self) -> Option<String> {
+        let ailment =
+            self.spec.ailment.as_ref().map(|said| format!("drained by its health check: {said}"));
+        let notes = Vec::from_iter(
+            self.drain_note.clone().into_iter().chain(ailment).chain(self.suspicion.clone()),
+        );
+        (!notes.is_empty()).then(|| notes.join("; "))
+    }
 }
 
 fn task(row: &Row<'_>) -> Result<Task> {
@@ -62,6 +88,7 @@ fn job(row: &Row<'_>, last_owner: &mut Arc<Owner>) -> Result<SavedJob> {
     if owner != **last_owner {
         *last_owner = owner.into();
     }
+    let [after, after_any, after_failed] = row.json("parents")?;
     let spec = JobSpec {
         owner: last_owner.clone(),
         queue: row.get("queue")?,
@@ -69,7 +96,11 @@ fn job(row: &Row<'_>, last_owner: &mut Arc<Owner>) -> Result<SavedJob> {
         deadline: row.get("deadline")?,
         hard: row.get("hard")?,
         labels: spec::labels(&row.json::<BTreeMap<_, _>>("labels")?),
-        after: row.json("parents")?,
+        after,
+        after_any,
+        after_failed,
+        not_before: row.get("not_before")?,
+        is_held: row.get::<Option<String>>("held_by")?.is_some(),
         stages: Vec::new(),
     };
     let (id, submitted, verdict) =
@@ -105,14 +136,14 @@ impl Store {
                 spec,
                 incarnation: row.get("incarnation")?,
                 drain_note: row.get("drain_note")?,
+                suspicion: None,
             };
-            cluster.set_drained(id, record.drain_note.is_some());
+            cluster.set_drained(id, record.note().is_some());
             Ok((id, record))
         })?;
         let (mut owner, mut after) = (Arc::default(), 0);
         loop {
-            let sql = "SELECT id, owner, groups, queue, priority, deadline, hard, labels, parents, submitted, verdict
-                FROM jobs WHERE ended IS NULL AND id > ? ORDER BY id LIMIT ?";
+            let sql = jobs!("WHERE ended IS NULL AND id > ? ORDER BY id LIMIT ?");
             let mut page = self.db.all(sql, params![after, PAGE], |row| job(row, &mut owner))?;
             let Some(last) = page.last().map(|job| job.id.0) else { break };
             self.complete(&mut page, [after + 1, last], cluster)?;
@@ -126,6 +157,19 @@ impl Store {
         cluster.skip_ids(JobId(last), AttemptId(0));
         self.load_history(cluster)?;
         Ok(records.into_iter().collect())
+    }
+
+    /// It has no stages, and may have ended.
+    pub(crate) fn outline_of(&self, id: JobId) -> Result<SavedJob> {
+        let found = self
+            .db
+            .one(jobs!("WHERE id = ?"), params![id.0], |row| job(row, &mut Arc::default()))?;
+        found.ok_or_else(|| SqlError::content(format!("job {id} is missing")))
+    }
+
+    pub(crate) fn live_job(&self, id: JobId, cluster: &Cluster) -> Result<SavedJob> {
+        let mut job = self.outline_of(id)?;
+        self.complete(std::slice::from_mut(&mut job), [id.0; 2], cluster).map(|()| job)
     }
 
     /// Adds the jobs' stages and running attempts.
@@ -153,8 +197,15 @@ impl Store {
             })
         };
         add(
-            of_live_jobs!("task, number, retries_used", "requeued", "ORDER BY ask, task"),
-            &|stage, row| task(row).map(|task| stage.requeued.push(task)),
+            of_live_jobs!(
+                "task, number, retries_used, not_before",
+                "requeued",
+                "ORDER BY ask, task"
+            ),
+            &|stage, row| {
+                stage.requeued.push((task(row)?, row.get("not_before")?));
+                Ok(())
+            },
         )?;
         add(of_live_jobs!("wish", "wishes", ""), &|stage, row| {
             row.json("wish").map(|wish| stage.wish = wish)

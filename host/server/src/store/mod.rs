@@ -3,6 +3,7 @@
 
 pub(crate) mod access;
 pub(crate) mod applications;
+mod changes;
 mod db;
 pub(crate) mod events;
 pub(crate) mod files;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use heddle_core::{AskId, AttemptId, Ending, JobId, Outcome, Progress, Task, Verdict};
-use heddle_proto::{self as proto, JobState, TaskCounts};
+use heddle_proto::{self as proto, Indices, JobState, TaskCounts};
 use prost::Message;
 
 use super::{
@@ -81,6 +81,7 @@ fn summary(row: &Row<'_>) -> Result<proto::Job> {
     let tasks = counts(row.at(14)?, [row.at(15)?, row.at(16)?, row.at(17)?, row.at(18)?]);
     let (ended, verdict): (Option<_>, Option<Json<_>>) = (row.at(7)?, row.at(13)?);
     let end = ended.map(|_| outcome(verdict.map(|Json(verdict)| verdict)));
+    let Json([after, after_any, after_failed]) = row.at(11)?;
     let live = if tasks.running > 0 { JobState::Running } else { JobState::Pending };
     Ok(proto::Job {
         id: row.at(0)?,
@@ -96,7 +97,11 @@ fn summary(row: &Row<'_>) -> Result<proto::Job> {
         deadline: row.at(8)?,
         hard: row.at(9)?,
         labels: row.at::<Json<_>>(10)?.0,
-        after: row.at::<Json<_>>(11)?.0,
+        after,
+        after_any,
+        after_failed,
+        not_before: row.at(19)?,
+        held_by: row.at::<Option<_>>(20)?.filter(|_| ended.is_none()),
         reason: row.at(12)?,
         exit_code: end.map(|(_, exit_code)| exit_code),
     })
@@ -104,7 +109,7 @@ fn summary(row: &Row<'_>) -> Result<proto::Job> {
 
 pub(crate) fn job(db: &Db, id: JobId) -> Result<proto::Job, Error> {
     let sql = "SELECT id, name, owner, queue, priority, submitted, started, ended, deadline, hard, labels,
-            parents, reason, verdict, tasks, sums.* FROM jobs, (SELECT
+            parents, reason, verdict, tasks, sums.*, not_before, held_by FROM jobs, (SELECT
             CAST(coalesce(sum(running), 0) AS BIGINT), CAST(coalesce(sum(succeeded), 0) AS BIGINT),
             CAST(coalesce(sum(failed), 0) AS BIGINT), CAST(coalesce(sum(cancelled), 0) AS BIGINT)
             FROM progress WHERE ask >= ?2 AND ask < ?3) AS sums
@@ -170,6 +175,11 @@ pub(crate) fn past_jobs(
     fill_page(recent.map(|(id, _)| Ok(past_job(job(db, JobId(id))?)?)))
 }
 
+fn indices(stage: &proto::Stage) -> Indices {
+    // They were checked at submission.
+    Indices::new(&stage.indices).unwrap_or_default()
+}
+
 fn stage_status(stage: proto::Stage, p: Progress) -> proto::StageStatus {
     let total = stage.tasks.unwrap_or(1);
     let state = match p {
@@ -200,18 +210,19 @@ fn stage_status(stage: proto::Stage, p: Progress) -> proto::StageStatus {
         speculative: stage.speculative,
         time_limit_ms: stage.time_limit_ms,
         retries: stage.retries,
+        first_index: stage.indices.first().map_or(0, |range| range.first),
     }
 }
 
-fn attempt(row: &Row<'_>, stages: &[proto::StageStatus]) -> Result<proto::Attempt> {
+fn attempt(row: &Row<'_>, stages: &[(proto::StageStatus, Indices)]) -> Result<proto::Attempt> {
     let stage = stages.get(AskId(row.get("ask")?).stage() as usize);
     let ending = row.get::<Option<Outcome>>("outcome")?.zip(row.optional_json("exit")?);
     let ending = ending.map(|(outcome, exit)| Ending { outcome, exit });
     let live =
         if row.get::<Option<Outcome>>("stopping")?.is_some() { "stopping" } else { "running" };
     Ok(proto::Attempt {
-        stage: stage.map(|stage| stage.name.clone()).unwrap_or_default(),
-        task: row.get("task")?,
+        stage: stage.map(|(stage, _)| stage.name.clone()).unwrap_or_default(),
+        task: row.get("task").map(|task| stage.map_or(task, |(_, indices)| indices.at(task)))?,
         attempt: row.get("number")?,
         node: row.get("node")?,
         gpus: row.json("gpus")?,
@@ -230,24 +241,37 @@ fn attempt(row: &Row<'_>, stages: &[proto::StageStatus]) -> Result<proto::Attemp
     })
 }
 
+/// What only the engine knows of an attempt.
+pub(crate) struct Running {
+    pub(crate) ask: AskId,
+    pub(crate) task: Task,
+    pub(crate) progress: Option<f32>,
+    pub(crate) time_left_ms: Option<u64>,
+    pub(crate) complaint: Option<String>,
+}
+
 /// `running` says which attempts to look at first, so that no search for those is needed.
 pub(crate) fn detail(
     db: &Db,
     id: JobId,
-    running: &[(AskId, Task)],
+    running: &[Running],
     limit: u32,
 ) -> Result<proto::JobDetail, Error> {
     let job = job(db, id)?;
     let stages = stages::of_job(db, id)?.into_iter();
-    let stages: Vec<_> = stages.map(|(stage, progress)| stage_status(stage, progress)).collect();
+    let stages = Vec::from_iter(stages.map(|(stage, progress)| {
+        let indices = indices(&stage);
+        (stage_status(stage, progress), indices)
+    }));
     let [first, end] = asks_of(id);
     let (mut found, wanted) = (BTreeMap::new(), limit as usize + 1);
     let mut add = |row: &Row<'_>| {
-        let (ask, attempt): (u64, _) = (row.get("ask")?, attempt(row, &stages)?);
-        found.insert((attempt.state == "succeeded", ask, attempt.task, attempt.attempt), attempt);
+        let attempt = attempt(row, &stages)?;
+        let (ask, task): (u64, u32) = (row.get("ask")?, row.get("task")?);
+        found.insert((attempt.state == "succeeded", ask, task, attempt.attempt), attempt);
         Ok(())
     };
-    for (ask, task) in running {
+    for Running { ask, task, .. } in running {
         let sql = "SELECT * FROM attempts WHERE ask = ? AND task = ? AND number = ?";
         db.all(sql, params![ask.0, task.index, task.attempt], &mut add)?;
     }
@@ -257,6 +281,14 @@ pub(crate) fn detail(
     let sql =
         "SELECT * FROM attempts WHERE ask >= ? AND ask < ? ORDER BY ask, task, number LIMIT ?";
     db.all(sql, params![first, end, wanted], &mut add)?;
+    for Running { ask, task, progress, time_left_ms, complaint } in running {
+        let shown = found.get_mut(&(false, ask.0, task.index, task.attempt));
+        if let Some(shown) = shown.filter(|shown| shown.ended.is_none()) {
+            (shown.progress, shown.time_left_ms) = (*progress, *time_left_ms);
+            shown.reason.clone_from(complaint);
+        }
+    }
+    let stages = stages.into_iter().map(|(stage, _)| stage).collect();
     let mut attempts = Vec::from_iter(found.into_values());
     let more_attempts = attempts.len() > limit as usize;
     attempts.truncate(limit as usize);
@@ -277,12 +309,14 @@ pub(crate) struct StageInJob {
     pub(crate) job_name: String,
     pub(crate) user: String,
     pub(crate) stages: u32,
+    pub(crate) indices: Indices,
 }
 
 impl StageInJob {
     /// "the task", "task 3", "stage train" or "task 3 of stage train".
-    pub(crate) fn name_of_task(&self, task: u32) -> String {
-        match (self.stages > 1, self.stage.tasks > Some(1)) {
+    pub(crate) fn name_of_task(&self, position: u32) -> String {
+        let task = self.indices.at(position);
+        match (self.stages > 1, self.stage.tasks > Some(1) || task > 0) {
             _ if self.stage.master.is_some() => "the master".into(),
             _ if self.stage.container_priority.is_some() => {
                 format!("task {task} of {}", self.stage.name)
@@ -299,7 +333,14 @@ pub(crate) fn stage(db: &Db, ask: AskId) -> Result<StageInJob> {
     let sql = "SELECT spec, name, owner, jobs.stages FROM stages, jobs WHERE ask = ? AND id = ?";
     let found = db.one(sql, params![ask.0, ask.job().0], |row| {
         let Proto(stage) = row.at(0)?;
-        Ok(StageInJob { ask, stage, job_name: row.at(1)?, user: row.at(2)?, stages: row.at(3)? })
+        Ok(StageInJob {
+            ask,
+            indices: indices(&stage),
+            stage,
+            job_name: row.at(1)?,
+            user: row.at(2)?,
+            stages: row.at(3)?,
+        })
     })?;
     found.ok_or_else(|| SqlError::content(format!("job {} lacks a stage", ask.job())))
 }
@@ -308,6 +349,17 @@ pub(crate) struct StageOutline {
     pub(crate) name: String,
     pub(crate) tasks: u32,
     pub(crate) was_skipped: bool,
+    pub(crate) indices: Indices,
+}
+
+impl StageOutline {
+    pub(crate) fn position_of(&self, index: u32) -> Option<u32> {
+        self.indices.position_of(index).filter(|position| *position < self.tasks)
+    }
+}
+
+pub(crate) fn specs(db: &Db, id: JobId) -> Result<Vec<proto::Stage>> {
+    Ok(stages::of_job(db, id)?.into_iter().map(|(stage, _)| stage).collect())
 }
 
 pub(crate) fn outline(db: &Db, id: JobId) -> Result<Vec<StageOutline>, Error> {
@@ -317,7 +369,7 @@ pub(crate) fn outline(db: &Db, id: JobId) -> Result<Vec<StageOutline>, Error> {
             (stage.tasks.unwrap_or(1), "SELECT 1 FROM attempts WHERE ask = ? LIMIT 1");
         let was_skipped = progress.cancelled == tasks
             && db.one(sql, params![AskId::new(id, position).0], |_| Ok(()))?.is_none();
-        Ok(StageOutline { name: stage.name, tasks, was_skipped })
+        Ok(StageOutline { indices: indices(&stage), name: stage.name, tasks, was_skipped })
     };
     (0..).zip(stages::of_job(db, id)?).map(outline).collect()
 }

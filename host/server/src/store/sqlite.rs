@@ -3,6 +3,7 @@
 use std::{fs, io, path::Path, time::Duration};
 
 use heddle_proto::folder::private_file;
+use procfs::process::MountInfo;
 use rusqlite::{Connection, OpenFlags, config::DbConfig, types::ValueRef};
 
 use super::{
@@ -12,6 +13,8 @@ use super::{
     value::Value,
 };
 
+const NETWORKED: &str = "nfs nfs4 cifs smb3 smbfs lustre gpfs beegfs ceph ceph-fuse glusterfs afs 9p panfs pvfs2 \
+    wekafs gfs2 ocfs2 sshfs s3fs gcsfuse rclone juicefs mfs daos quobyte";
 const APPLICATION_ID: i32 = i32::from_be_bytes(*b"Hedl");
 
 pub(super) fn value(value: ValueRef<'_>) -> Result<Value<'_>> {
@@ -64,12 +67,37 @@ pub(super) fn open_reader(path: &Path) -> Result<Db> {
     Ok(Db::new(db::Connection::Sqlite(connect(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?)))
 }
 
+/// The type of the file system that it is on, or would be, if that is one of [`NETWORKED`].
+fn network_file_system(path: &Path) -> Option<String> {
+    let real = path.canonicalize().ok().or_else(|| path.parent()?.canonicalize().ok())?;
+    let mounts = procfs::process::Process::myself().ok()?.mountinfo().ok()?;
+    // A space is written \040 there. Of two mounts on one point, the later hides the earlier.
+    let holds = |mount: &MountInfo| {
+        real.starts_with(mount.mount_point.to_string_lossy().replace("\\040", " "))
+    };
+    let kind = mounts
+        .into_iter()
+        .filter(holds)
+        .max_by_key(|mount| mount.mount_point.as_os_str().len())?
+        .fs_type;
+    NETWORKED
+        .split_whitespace()
+        .any(|name| name == kind.trim_start_matches("fuse."))
+        .then_some(kind)
+}
+
 pub(super) fn open_writer(path: &Path) -> Result<Db, OpenError> {
     let place = || path.display().to_string();
     let unusable =
         |cause: &dyn ToString| OpenError::Unusable { place: place(), cause: cause.to_string() };
     let damaged =
         |cause: &str| OpenError::Damaged { place: place(), cause: cause.replace('\n', " ") };
+    if let Some(kind) = network_file_system(path) {
+        return Err(unusable(&format!(
+            "it is on {kind}, a network file system, where SQLite's locks fail and its files get damaged; \
+             set HEDDLE_HOME to a local disk, or give --store a PostgreSQL URL"
+        )));
+    }
     // SQLite would not say why it cannot open it.
     match fs::File::options().read(true).write(true).open(path).and_then(|file| file.metadata()) {
         Ok(file) if file.len() == 0 => return Err(damaged("it is empty")),

@@ -24,13 +24,15 @@ pub(crate) struct Unwanted {
     pub(crate) newest: JobId,
 }
 
-pub(crate) fn unwanted(db: &Db, ended_before: Instant) -> Result<Unwanted> {
+/// A job that did not succeed, and ended at `retriable` or later, may yet run again.
+pub(crate) fn unwanted(db: &Db, ended_before: Instant, retriable: Instant) -> Result<Unwanted> {
     let newest: u64 = db.value("SELECT coalesce(max(id), 0) FROM jobs", &[])?;
-    let sql = "SELECT id FROM environments EXCEPT SELECT environment FROM jobs WHERE ended IS NULL";
-    let environments = db.all(sql, &[], |row| row.at(0))?;
-    let sql =
-        "SELECT ask FROM variables CROSS JOIN jobs WHERE id = (ask >> 20) AND ended IS NOT NULL";
-    let variables = db.all(sql, &[], |row| row.at(0))?;
+    let sql = "SELECT id FROM environments EXCEPT SELECT environment FROM jobs WHERE ended IS NULL
+        EXCEPT SELECT environment FROM jobs WHERE verdict IS NOT NULL AND ended >= ?";
+    let environments = db.all(sql, params![retriable], |row| row.at(0))?;
+    let sql = "SELECT ask FROM variables CROSS JOIN jobs
+        WHERE id = (ask >> 20) AND ended IS NOT NULL AND (verdict IS NULL OR ended < ?)";
+    let variables = db.all(sql, params![retriable], |row| row.at(0))?;
     // Ids rise with time, so the search stops at the first job that is too young. The newest stays,
     // since the next id follows from it.
     let sql = "SELECT id FROM jobs WHERE ended < ?1 AND id < coalesce(

@@ -27,7 +27,7 @@ pub(crate) struct EndNote {
 impl Store {
     pub(crate) fn save_node(
         &self,
-        NodeRecord { spec, incarnation, drain_note }: &NodeRecord,
+        NodeRecord { spec, incarnation, drain_note, .. }: &NodeRecord,
     ) -> Result<()> {
         let sql = "INSERT INTO nodes VALUES (?1, ?2, ?3, ?4)
             ON CONFLICT (name) DO UPDATE SET spec = ?2, incarnation = ?3, drain_note = ?4";
@@ -45,8 +45,8 @@ impl Store {
         let tasks: u64 = job.stages.iter().map(|stage| u64::from(stage.tasks.unwrap_or(1))).sum();
         self.db.write(
             "INSERT INTO jobs (id, name, owner, groups, queue, priority, deadline, hard, labels,
-                parents, environment, stages, tasks, key, submitted)
-             VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                parents, not_before, held_by, is_attended, environment, stages, tasks, key, submitted)
+             VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             params![
                 id.0,
                 job.name,
@@ -57,7 +57,10 @@ impl Store {
                 job.deadline,
                 job.hard,
                 Json(&job.labels),
-                Json(&job.after),
+                Json([&job.after, &job.after_any, &job.after_failed]),
+                job.not_before,
+                job.held.then_some(&*owner.user),
+                submission.is_attended(),
                 environment,
                 job.stages.len(),
                 tasks,
@@ -96,10 +99,6 @@ impl Store {
         Ok(id)
     }
 
-    pub(crate) fn set_priority(&self, job: JobId, priority: i32) -> Result<()> {
-        self.db.write("UPDATE jobs SET priority = ? WHERE id = ?", params![priority, job.0])
-    }
-
     pub(crate) fn save(&self, effect: &Effect, cluster: &Cluster, note: EndNote) -> Result<()> {
         match effect {
             Effect::Started(attempt) => self.save_start(attempt, cluster),
@@ -128,9 +127,13 @@ impl Store {
                     task.attempt,
                 ],
             ),
-            Effect::Requeued { ask, task } => self.db.write(
-                "INSERT INTO requeued VALUES (?, ?, ?, ?)",
-                params![ask.0, task.index, task.attempt, task.retries_used],
+            Effect::Requeued { ask, task, not_before } => self.db.write(
+                "INSERT INTO requeued VALUES (?, ?, ?, ?, ?)",
+                params![ask.0, task.index, task.attempt, task.retries_used, *not_before],
+            ),
+            Effect::Retimed(Attempt { ask, task, due, .. }) => self.db.write(
+                "UPDATE attempts SET due = ? WHERE ask = ? AND task = ? AND number = ?",
+                params![*due, ask.0, task.index, task.attempt],
             ),
             Effect::Progressed { ask, progress: p } => self.db.write(
                 "INSERT INTO progress VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11)
@@ -234,6 +237,10 @@ impl Store {
                 )?;
                 match cause {
                     Cancellation::ByUser(user) => format!("cancelled by {user}"),
+                    Cancellation::Abandoned => "cancelled, since its client had gone".into(),
+                    Cancellation::ParentSucceeded(id) => {
+                        format!("job {id}, whose failure it waited for, succeeded")
+                    }
                     Cancellation::ParentFailed(id) => {
                         format!("job {id}, which it waited for, failed")
                     }

@@ -259,6 +259,7 @@ fn stages(tables: Vec<StageTable>) -> Result<(Vec<StageSpec>, Vec<Work>), String
         let other = table.resources.into_iter().filter(|(_, amount)| *amount > 0).collect();
         let spec = StageSpec {
             role: heddle_core::Role::Plain,
+            pacing: None,
             name: name.into(),
             after,
             tasks,
@@ -317,6 +318,7 @@ impl Jobs {
             labels: labels(table.labels),
             after: table.after.into_list().into_iter().map(parent).collect::<Result<_, _>>()?,
             stages,
+            ..Default::default()
         };
         queues.admit(&mut spec).map_err(|cause| cause.to_string())?;
         let copies = table.count.unwrap_or(1);

@@ -121,7 +121,7 @@ impl Engine {
         if application.callers.is_empty() || !is_due {
             return Ok(());
         }
-        let grace_ms = self.cluster.grace(job);
+        let grace_ms = self.cluster.grace(heddle_core::AskId::new(job, 0));
         let nodes =
             std::iter::from_fn(|| application.changed_nodes.pop_first()).take(NEWS_IN_ANSWER);
         let changed_nodes = nodes.filter_map(|id| self.cluster.node(id)).map(node_report).collect();

@@ -26,8 +26,18 @@ fn cause(Ending { outcome, exit }: &Ending) -> Cause {
         Outcome::Failed => Cause::Failed,
         Outcome::TimedOut => Cause::TimedOut,
         Outcome::Lost => Cause::Lost,
-        Outcome::Preempted => Cause::Preempted,
+        Outcome::Preempted | Outcome::Requeued => Cause::Preempted,
         Outcome::Superseded | Outcome::Cancelled => Cause::Released,
+    }
+}
+
+impl super::Masters {
+    /// Whether the container's master has given it a command.
+    pub(in crate::engine) fn has_started(&self, attempt: &heddle_core::Attempt) -> bool {
+        let application = self.applications.get(&attempt.ask.job());
+        application
+            .and_then(|own| own.containers.get(&attempt.id.0))
+            .is_some_and(|held| held.is_started)
     }
 }
 

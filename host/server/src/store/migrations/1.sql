@@ -38,8 +38,13 @@ CREATE TABLE jobs (
     deadline INTEGER,
     hard INTEGER NOT NULL,
     labels TEXT NOT NULL,
+    -- The jobs that must succeed, end, and fail.
     parents TEXT NOT NULL,
-    -- It means nothing once the job has ended.
+    not_before INTEGER,
+    held_by TEXT,
+    -- It is cancelled if its client goes away.
+    is_attended INTEGER NOT NULL,
+    -- It means nothing once the job can neither run nor be retried.
     environment INTEGER NOT NULL,
     stages INTEGER NOT NULL,
     tasks INTEGER NOT NULL,
@@ -52,11 +57,12 @@ CREATE TABLE jobs (
 ) STRICT;
 CREATE INDEX live_jobs ON jobs (id) WHERE ended IS NULL;
 CREATE INDEX begun_jobs ON jobs (id) WHERE ended IS NULL AND started IS NOT NULL;
+CREATE INDEX unsuccessful_jobs ON jobs (ended) WHERE verdict IS NOT NULL;
 CREATE UNIQUE INDEX job_keys ON jobs (owner, key) WHERE key IS NOT NULL;
 
 CREATE TABLE stages (ask INTEGER PRIMARY KEY, spec BLOB NOT NULL) STRICT;
 
--- A stage's own variables, packed like an environment. They are erased when its job has ended.
+-- A stage's own variables, packed like an environment. They are erased along with that.
 CREATE TABLE variables (ask INTEGER PRIMARY KEY, data BLOB NOT NULL) STRICT;
 
 -- Apart from stages, so that each task's start and end rewrites a small row.
@@ -104,6 +110,7 @@ CREATE TABLE requeued (
     task INTEGER NOT NULL,
     number INTEGER NOT NULL,
     retries_used INTEGER NOT NULL,
+    not_before INTEGER NOT NULL,
     PRIMARY KEY (ask, task)
 ) STRICT, WITHOUT ROWID;
 

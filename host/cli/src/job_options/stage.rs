@@ -1,9 +1,8 @@
-//! What can be said about a job. Flags and job files fill the same two structures.
+//! What can be said about one stage's tasks.
 
 use std::{
-    collections::BTreeMap,
-    ffi::{OsStr, OsString},
-    os::unix::ffi::{OsStrExt, OsStringExt},
+    ffi::OsString,
+    os::unix::ffi::OsStringExt,
     path::{Path, PathBuf},
 };
 
@@ -14,82 +13,26 @@ use clap::{
 };
 use heddle_core::{
     Requeue, RequeueOn,
-    units::{
-        self, field,
-        field::{Scalar, Words},
-    },
+    units::{self, field, field::Words},
 };
-use heddle_proto::{self as proto, push_variable};
+use heddle_proto as proto;
+use nix::sys::signal::Signal;
 use rustix::fs::Mode;
 use serde::{Deserialize, Deserializer};
 
+use super::{array, table};
 use crate::input;
-
-/// A task must not inherit the submitter's credentials, or a view of some other machine's GPUs.
-const WITHHELD: [&str; 11] = [
-    proto::MASTER_VARIABLE,
-    "HEDDLE_FILES",
-    "HEDDLE_TOKEN",
-    "HEDDLE_HOST",
-    "HEDDLE_JOIN",
-    "HEDDLE_STORE",
-    "CUDA_VISIBLE_DEVICES",
-    "NVIDIA_VISIBLE_DEVICES",
-    "ROCR_VISIBLE_DEVICES",
-    "HIP_VISIBLE_DEVICES",
-    "GPU_DEVICE_ORDINAL",
-];
-
-#[derive(Debug, Default, Args, Deserialize)]
-#[command(next_help_heading = "Job")]
-#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
-pub(crate) struct JobOptions {
-    /// A name to list it by [default: the program's]
-    #[arg(long)]
-    name: Option<String>,
-    /// For people and policies to read
-    #[arg(long = "label", value_name = "K=V", value_parser = input::pair)]
-    #[serde(deserialize_with = "table")]
-    labels: Vec<(String, String)>,
-    /// The queue to join [default: the one that the site's rules give]
-    #[arg(long)]
-    queue: Option<String>,
-    /// Higher runs first [default: 0]
-    #[arg(long, allow_negative_numbers = true)]
-    priority: Option<i32>,
-    /// When it should be done, for policies that care: 2h from now, or 2030-01-31T18:00
-    #[arg(long, value_name = "WHEN", value_parser = parse_deadline)]
-    #[serde(deserialize_with = "deadline")]
-    deadline: Option<u64>,
-    /// Have the deadline promised, or the job refused; needs a time limit
-    #[arg(long)]
-    hard: bool,
-    /// Start only after these jobs have succeeded
-    #[arg(long, value_name = "ID", value_delimiter = ',')]
-    after: Vec<u64>,
-    /// Pass on none of this shell's variables
-    #[arg(long)]
-    clean_env: bool,
-    /// Submit even if the program is not on this machine
-    #[arg(long)]
-    unchecked: bool,
-    #[command(flatten)]
-    defaults: StageOptions,
-    #[arg(skip)]
-    #[serde(alias = "stages")]
-    stage: Vec<StageOptions>,
-}
 
 #[derive(Debug, Clone, Default, Args, Deserialize)]
 #[command(next_help_heading = "Tasks")]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
-struct StageOptions {
+pub(super) struct StageOptions {
     #[arg(skip)]
     #[serde(rename = "name")]
-    stage_name: String,
+    pub(super) stage_name: String,
     #[arg(skip)]
     #[serde(rename = "after", deserialize_with = "one_or_many")]
-    after_stages: Vec<String>,
+    pub(super) after_stages: Vec<String>,
     #[arg(skip)]
     #[serde(deserialize_with = "command")]
     command: Vec<OsString>,
@@ -127,6 +70,9 @@ struct StageOptions {
     /// How many tasks to run; each gets HEDDLE_TASK_INDEX [default: 1]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     tasks: Option<u32>,
+    /// Run a task for each of these indices, as in 1-100, 0-20:5 or 1,4,7-9; with %8, 8 at a time
+    #[arg(long, value_name = "INDICES", conflicts_with_all = ["tasks", "gang"])]
+    array: Option<String>,
     /// Start all tasks together, or none
     #[arg(long, num_args = 0, default_missing_value = "true")]
     gang: Option<bool>,
@@ -144,6 +90,17 @@ struct StageOptions {
     /// Run a task again after a failure, up to this many times [default: 0]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     retries: Option<u32>,
+    /// Wait this long before each retry
+    #[arg(long, value_name = "TIME", value_parser = units::parse_duration)]
+    #[serde(deserialize_with = "field::duration")]
+    retry_delay: Option<u64>,
+    /// Warn a task's first process this long before its time limit or a preemption, as in USR1@5m
+    #[arg(long, value_name = "SIGNAL@TIME")]
+    signal: Option<String>,
+    /// The time to exit between TERM and KILL [default: the host's]
+    #[arg(long, value_name = "TIME", value_parser = units::parse_duration)]
+    #[serde(deserialize_with = "field::duration")]
+    grace: Option<u64>,
     /// Run a task again after these, without using up a retry
     #[arg(long, value_name = "ENDING", value_delimiter = ',')]
     #[arg(value_parser = PossibleValuesParser::new(["preempt", "lost", "timeout"]).try_map(|e| e.parse::<Requeue>()))]
@@ -178,17 +135,12 @@ struct StageOptions {
     /// A file for the output (%j job, %a task, %s stage, %x name, %u user, %N node), or `none`
     #[arg(long, value_name = "PATTERN")]
     output: Option<String>,
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("there is no program {0}; if only the nodes have it, add --unchecked")]
-pub(crate) struct MissingProgram(String);
-
-/// A job whose staged files have only their names yet.
-pub(crate) struct Draft {
-    pub(crate) job: proto::JobSpec,
-    /// Where each of those is, in the order of the stages and their files.
-    pub(crate) sources: Vec<PathBuf>,
+    /// With --output, another file for standard error
+    #[arg(long, value_name = "PATTERN")]
+    error: Option<String>,
+    /// Add to those files even in a first attempt
+    #[arg(long, num_args = 0, default_missing_value = "true")]
+    append: Option<bool>,
 }
 
 fn one_or_many<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
@@ -204,113 +156,22 @@ fn command<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<OsString>, D::Error
     Ok(words.into_iter().map(Into::into).collect())
 }
 
-fn table<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<(String, String)>, D::Error> {
-    Ok(BTreeMap::<String, Scalar>::deserialize(from)?
-        .into_iter()
-        .map(|(k, v)| (k, v.into()))
-        .collect())
-}
-
-fn deadline<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error> {
-    let text = match toml::Value::deserialize(from)? {
-        toml::Value::String(text) => text,
-        other => other.to_string(),
+/// As in USR1@5m.
+fn warning(text: &str) -> Result<proto::Warning> {
+    let (name, lead) = text.split_once('@').unwrap_or((text, "1m"));
+    let name = name.trim().to_uppercase();
+    let by_name = || {
+        format!("SIG{}", name.trim_start_matches("SIG"))
+            .parse::<Signal>()
+            .ok()
+            .map(|signal| signal as i32)
     };
-    parse_deadline(&text).map(Some).map_err(serde::de::Error::custom)
-}
-
-fn parse_deadline(text: &str) -> Result<u64> {
-    if !input::is_date(text) {
-        return Ok(input::now() + units::parse_duration(text)?);
-    }
-    ensure!(
-        text.contains(':'),
-        "{text:?} could mean {text}T00:00 or {text}T23:59; write one of those"
-    );
-    let time = input::date(text)?;
-    ensure!(time > input::now(), "{text} is in the past");
-    Ok(time)
-}
-
-impl JobOptions {
-    pub(crate) fn for_command(mut self, command: Vec<OsString>) -> Result<Draft> {
-        self.stage.push(StageOptions { command, ..StageOptions::default() });
-        Self::default().over(self)
-    }
-
-    /// Flags win over what the file says.
-    pub(crate) fn for_file(self, path: &Path) -> Result<Draft> {
-        let file: Self = input::read_toml(path)?;
-        ensure!(!file.stage.is_empty(), "{} has no [[stage]]", path.display());
-        let StageOptions { stage_name, after_stages, .. } = &file.defaults;
-        ensure!(
-            stage_name.is_empty() && after_stages.is_empty(),
-            "[defaults] cannot have `name` or `after`"
-        );
-        self.over(file)
-    }
-
-    fn over(self, file: Self) -> Result<Draft> {
-        let mut environment = Vec::new();
-        if !(self.clean_env || file.clean_env) {
-            let passed = std::env::vars_os().filter(|(key, _)| !WITHHELD.iter().any(|k| key == k));
-            passed.for_each(|(key, value)| {
-                push_variable(&mut environment, key.as_bytes(), value.as_bytes())
-            });
-        }
-        // The only way to read the mask is to set it.
-        let umask = rustix::process::umask(Mode::RWXG | Mode::RWXO);
-        rustix::process::umask(umask);
-        let here = std::env::current_dir().context("cannot tell which folder this is")?;
-        let mut sources = Vec::new();
-        let stages = file.stage.into_iter().map(|stage| {
-            let stage = self.defaults.clone().over(stage.over(file.defaults.clone()));
-            stage.into_stage(&here, umask, &mut sources)
-        });
-        let mut job = proto::JobSpec {
-            stages: stages.collect::<Result<_>>()?,
-            name: self.name.or(file.name).unwrap_or_default(),
-            queue: self.queue.or(file.queue).unwrap_or_default(),
-            priority: self.priority.or(file.priority).unwrap_or_default(),
-            deadline: self.deadline.or(file.deadline),
-            hard: self.hard || file.hard,
-            labels: file.labels.into_iter().chain(self.labels).collect(),
-            after: [file.after, self.after].concat(),
-            environment: environment.into(),
-        };
-        if job.stages.iter().flat_map(|stage| &stage.command).all(|c| c.container.is_some()) {
-            job.environment.clear();
-        }
-        // Earlier work may be what builds the program.
-        if !(self.unchecked || file.unchecked) && job.after.is_empty() {
-            let first = job.stages.iter().filter(|stage| stage.after.is_empty());
-            first
-                .flat_map(|stage| &stage.command)
-                .filter(|command| command.container.is_none())
-                .try_for_each(|c| check_program(c, &job.environment))?;
-        }
-        Ok(Draft { job, sources })
-    }
-}
-
-fn check_program(command: &proto::Command, environment: &[u8]) -> Result<()> {
-    let cwd = Path::new(OsStr::from_bytes(&command.cwd));
-    // A folder that is missing here may be on the nodes, with the program in it.
-    let Some(name) = command.argv.first().filter(|name| !name.is_empty() && cwd.is_dir()) else {
-        return Ok(());
-    };
-    let name = Path::new(OsStr::from_bytes(name));
-    if command.among_files && name.is_relative() && name.components().count() > 1 {
-        let is_staged = command.files.iter().any(|file| Path::new(".").join(&file.name) == name);
-        let advice = "a task with --file runs in a folder of its staged files; stage the program and call it ./NAME, or give --cwd";
-        ensure!(is_staged, "{} will not be there: {advice}", name.display());
-        return Ok(());
-    }
-    let environment = [environment, &command.env.join(&0)].concat();
-    match proto::program::find(name, cwd, &environment) {
-        Some(path) if path.exists() => Ok(()),
-        _ => bail!(MissingProgram(name.display().to_string())),
-    }
+    let signal = name
+        .parse()
+        .ok()
+        .or_else(by_name)
+        .with_context(|| format!("{name:?} is no signal, such as USR1"))?;
+    Ok(proto::Warning { signal, lead_ms: units::parse_duration(lead)? })
 }
 
 fn mount(text: &str, here: &Path) -> Result<proto::Mount> {
@@ -341,7 +202,19 @@ fn staged(text: &str) -> Result<(PathBuf, String)> {
 }
 
 impl StageOptions {
-    fn over(self, base: Self) -> Self {
+    pub(super) fn running(command: Vec<OsString>) -> Self {
+        Self { command, ..Self::default() }
+    }
+
+    pub(super) fn is_array(&self) -> bool {
+        self.array.is_some() || (self.tasks > Some(1) && self.gang.is_none())
+    }
+
+    pub(super) fn has_signal(&self) -> bool {
+        self.signal.is_some()
+    }
+
+    pub(super) fn over(self, base: Self) -> Self {
         let merged = |top: Vec<_>, base| [base, top].concat();
         Self {
             stage_name: if self.stage_name.is_empty() { base.stage_name } else { self.stage_name },
@@ -360,7 +233,16 @@ impl StageOptions {
             resources: merged(self.resources, base.resources),
             constraints: merged(self.constraints, base.constraints),
             prefer: merged(self.prefer, base.prefer),
-            tasks: self.tasks.or(base.tasks),
+            // Each says how many tasks there are, so either one replaces both.
+            tasks: self
+                .tasks
+                .or(base.tasks.filter(|_| self.array.is_none() || base.gang.is_some())),
+            array: self.array.or(base.array.filter(|_| self.tasks.is_none())),
+            retry_delay: self.retry_delay.or(base.retry_delay),
+            signal: self.signal.or(base.signal),
+            grace: self.grace.or(base.grace),
+            error: self.error.or(base.error),
+            append: self.append.or(base.append),
             gang: self.gang.or(base.gang),
             tasks_per_node: self.tasks_per_node.or(base.tasks_per_node),
             time_limit: self.time_limit.or(base.time_limit),
@@ -374,7 +256,7 @@ impl StageOptions {
         }
     }
 
-    fn into_stage(
+    pub(super) fn into_stage(
         self,
         here: &Path,
         umask: Mode,
@@ -395,6 +277,18 @@ impl StageOptions {
         ensure!(self.image.is_some() || self.mounts.is_empty(), "--mount needs --image");
         let mounts = self.mounts.iter().map(|text| mount(text, here)).collect::<Result<_>>()?;
         let cwd: PathBuf = here.join(self.cwd.unwrap_or_default()).components().collect();
+        let array = self
+            .array
+            .as_deref()
+            .map(|text| array::parse(text).with_context(|| format!("--array {text:.100}")));
+        let array = array.transpose()?.unwrap_or_default();
+        ensure!(
+            array.indices.is_empty() || self.gang.is_none(),
+            "an array's tasks cannot be a gang, or span nodes"
+        );
+        ensure!(array.indices.is_empty() || self.tasks.is_none(), "give either `tasks` or `array`");
+        let retries = self.retries.unwrap_or(is_master.into());
+        ensure!(retries > 0 || self.retry_delay.is_none(), "--retry-delay needs --retries");
         Ok(proto::Stage {
             name: self.stage_name,
             after: self.after_stages,
@@ -406,12 +300,21 @@ impl StageOptions {
                 umask: Some(umask.bits()),
                 files,
                 among_files,
+                console: None,
+                error: self.error.unwrap_or_default(),
+                append: self.append.unwrap_or(false),
+                is_script: false,
                 container: self
                     .image
                     .filter(|image| !image.is_empty())
                     .map(|image| proto::Container { image, mounts }),
             }),
-            tasks: self.tasks,
+            tasks: self.tasks.or(array.count),
+            indices: array.indices,
+            at_once: array.at_once,
+            retry_delay_ms: self.retry_delay.unwrap_or(0),
+            grace_ms: self.grace,
+            warning: self.signal.as_deref().map(warning).transpose().context("--signal")?,
             resources: Some(proto::Resources {
                 cpu_millis: self.cpus.unwrap_or(0),
                 memory_mib: self.memory.unwrap_or(0),
@@ -428,7 +331,7 @@ impl StageOptions {
             tasks_per_node: self.tasks_per_node,
             time_limit_ms: self.time_limit,
             estimate_ms: self.estimate,
-            retries: self.retries.unwrap_or(is_master.into()),
+            retries,
             master: is_master.then_some(proto::MasterOptions { keep_containers }),
             container_priority: None,
             requeue_on: Some(proto::RequeueOn { preempt, lost, timeout }),
