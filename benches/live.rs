@@ -6,20 +6,26 @@ use anyhow::{Context, Result, ensure};
 use heddle_client::master::MasterLink;
 use heddle_proto::{self as proto, JobState, ListRequest};
 
-use crate::site::{HOST, SLOTS, Site, in_runtime, per_second};
+use crate::site::{AGENT, HOST, SLOTS, Site, in_runtime, per_second};
 
 const TASKS: u32 = 10_000;
 const WAITING: u32 = 100_000;
+const MILLION: u32 = 1_000_000;
+const MIB: f64 = 1_048_576.0;
 const SAMPLES: u32 = 20;
 /// Long enough for the machine to go idle, as the peers' benchmark lets it.
 const IDLE_GAP: Duration = Duration::from_millis(300);
 
 impl Site {
-    /// Submits jobs that cannot start, behind one that takes every slot. Gives the rate.
-    async fn fill_queue(&self, count: u32) -> Result<f64> {
-        // It ends when its folder is deleted.
+    /// Takes every slot, until its folder is deleted. Gives its id.
+    async fn block(&self) -> Result<u64> {
         let blocker = ["/bin/sh", "-c", "while [ -e marks ]; do sleep 1; done"];
-        self.client.submit(self.job(&blocker, SLOTS, "none")).await?;
+        Ok(self.client.submit(self.job(&blocker, SLOTS, "none")).await?.id)
+    }
+
+    /// Submits jobs that cannot start. Gives the rate.
+    pub(crate) async fn fill_queue(&self, count: u32) -> Result<f64> {
+        let blocker = self.block().await?;
         let job = self.job(&["/bin/true"], 1, "none");
         let rate =
             per_second(count, async { self.submit_many(job, count).await.map(drop) }).await?;
@@ -27,7 +33,7 @@ impl Site {
         ensure!(
             newest
                 .iter()
-                .any(|job| job.id == u64::from(count) + 2 && job.state() == JobState::Pending)
+                .any(|job| job.id == blocker + u64::from(count) && job.state() == JobState::Pending)
         );
         Ok(rate)
     }
@@ -65,9 +71,23 @@ pub(crate) fn submissions() -> Result<f64> {
 pub(crate) fn bytes_per_job() -> Result<f64> {
     on_site(async |site| {
         let before = site.resident_bytes(HOST)?;
-        site.fill_queue(WAITING).await?;
-        Ok((site.resident_bytes(HOST)? - before) / f64::from(WAITING))
+        site.fill_queue(MILLION).await?;
+        Ok((site.resident_bytes(HOST)? - before) / f64::from(MILLION))
     })
+}
+
+/// All of the host, with a million tasks of one job waiting.
+pub(crate) fn array_memory() -> Result<f64> {
+    on_site(async |site| {
+        site.block().await?;
+        site.client.submit(site.job(&["/bin/true"], MILLION, "none")).await?;
+        tokio::time::sleep(IDLE_GAP).await;
+        Ok(site.resident_bytes(HOST)? / MIB)
+    })
+}
+
+pub(crate) fn agent_memory() -> Result<f64> {
+    on_site(async |site| Ok(site.resident_bytes(AGENT)? / MIB))
 }
 
 /// The longest that the scheduling thread takes to answer, while a swap is under way.

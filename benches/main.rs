@@ -1,114 +1,149 @@
-//! The benchmark suite: `cargo bench`, or `cargo bench -- NAME…` for some of it.
-//!
-//! If `HEDDLE_PEERS` names a program that takes `run PEER WORKLOAD` and prints a line of JSON, the
-//! peers are measured in turn with Heddle. `docs/performance.md` describes the method.
+//! The benchmark suite. `cargo bench` measures the targets, and `cargo bench -- NAME…` the benchmarks
+//! or groups that it names. `docs/performance.md` describes the method.
 
+mod defaults;
 mod fleet;
 mod live;
+mod peers;
 mod placement;
 mod scale;
 mod site;
+mod wide;
 
-use std::process::Command;
+use anyhow::{Result, ensure};
 
-use anyhow::Result;
-
-use crate::placement::{FEW_QUEUES, MANY_QUEUES, ONE_QUEUE, microseconds};
+use self::Goal::{AtLeast, AtMost, Below, Faster};
+use crate::{
+    peers::{Harness, Peer},
+    placement::{FEW_QUEUES, MANY_QUEUES, MANY_SHAPES, ONE_QUEUE, microseconds},
+};
 
 const REPEATS: usize = 3;
+
+/// All but the last are against the first of its peers.
+#[derive(Clone, Copy)]
+enum Goal {
+    AtLeast(f64),
+    AtMost(f64),
+    /// For a time: the peer's is so many times as long.
+    Faster(f64),
+    Below(f64),
+}
 
 struct Benchmark {
     name: &'static str,
     unit: &'static str,
     measure: fn() -> Result<f64>,
-    /// A peer, its workload, and the field of its answer to compare with.
-    peers: &'static [(&'static str, &'static str, &'static str)],
+    peers: &'static [Peer],
+    goal: Option<Goal>,
 }
 
-const ARRAY: &[(&str, &str, &str)] =
-    &[("hyperqueue", "array", "tasks_per_s"), ("floor", "array", "tasks_per_s")];
-const LATENCY: &[(&str, &str, &str)] =
-    &[("hyperqueue", "latency", "median_ms"), ("floor", "latency", "median_ms")];
+const fn bench(name: &'static str, unit: &'static str, measure: fn() -> Result<f64>) -> Benchmark {
+    Benchmark { name, unit, measure, peers: &[], goal: None }
+}
 
-const BENCHMARKS: &[Benchmark] = &[
-    Benchmark { name: "array", unit: "tasks/s", measure: || live::array("none"), peers: ARRAY },
-    Benchmark { name: "kept-output", unit: "tasks/s", measure: || live::array(""), peers: &[] },
-    Benchmark {
-        name: "jobs",
-        unit: "jobs/s",
-        measure: live::jobs,
-        peers: &[("hyperqueue", "jobs", "tasks_per_s")],
-    },
-    Benchmark { name: "latency", unit: "ms", measure: live::latency, peers: LATENCY },
-    Benchmark { name: "run-command", unit: "ms", measure: live::run_command, peers: &[] },
-    Benchmark {
-        name: "submit",
-        unit: "jobs/s",
-        measure: live::submissions,
-        peers: &[("hyperqueue", "submit", "submits_per_s")],
-    },
-    Benchmark { name: "grant", unit: "ms", measure: live::grant, peers: &[] },
-    Benchmark { name: "job-memory", unit: "bytes", measure: live::bytes_per_job, peers: &[] },
-    Benchmark { name: "swap-gap", unit: "ms", measure: live::swap_gap, peers: &[] },
-    Benchmark { name: "fleet-backlog", unit: "jobs/s", measure: fleet::backlog, peers: &[] },
-    Benchmark { name: "fleet-churn", unit: "jobs/s", measure: fleet::churn, peers: &[] },
-    alone("placement-fifo", || microseconds("fifo", ONE_QUEUE)),
-    alone("placement-backfill", || microseconds("backfill", ONE_QUEUE)),
-    alone("placement-capacity", || microseconds("capacity", ONE_QUEUE)),
-    alone("placement-fair", || microseconds("fair", ONE_QUEUE)),
-    alone("capacity-10", || microseconds("capacity", FEW_QUEUES)),
-    alone("capacity-1000", || microseconds("capacity", MANY_QUEUES)),
-    alone("fair-10", || microseconds("fair", FEW_QUEUES)),
-    alone("fair-1000", || microseconds("fair", MANY_QUEUES)),
-    written_in("starter-rust", || placement::starter("rust")),
-    written_in("starter-c", || placement::starter("c")),
-    written_in("starter-python", || placement::starter("python")),
-    written_in("starter-javascript", || placement::starter("javascript")),
+const fn placing(name: &'static str, times: f64, measure: fn() -> Result<f64>) -> Benchmark {
+    bench(name, "µs", measure).aiming(Faster(times), &[Peer::DECISION_MICROS])
+}
+
+#[rustfmt::skip]
+const TARGETS: &[Benchmark] = &[
+    bench("array", "tasks/s", || live::array("none")).aiming(AtLeast(2.0), &[Peer::ARRAY, Peer::FLOOR_ARRAY]),
+    bench("kept-output", "tasks/s", || live::array("")).aiming(AtLeast(1.8), &[Peer::ARRAY]),
+    bench("jobs", "jobs/s", live::jobs).aiming(AtLeast(1.8), &[Peer::JOBS]),
+    bench("latency", "ms", live::latency).aiming(AtMost(0.5), &[Peer::LATENCY, Peer::FLOOR_LATENCY]),
+    bench("run-command", "ms", live::run_command).aiming(AtMost(1.0), &[Peer::LATENCY]),
+    bench("submit", "jobs/s", live::submissions).aiming(AtLeast(2.0), &[Peer::SUBMIT]),
+    placing("placement-fifo", 200.0, || microseconds("fifo", ONE_QUEUE)),
+    placing("placement-backfill", 100.0, || microseconds("backfill", ONE_QUEUE)),
+    placing("placement-capacity", 100.0, || microseconds("capacity", ONE_QUEUE)),
+    placing("placement-fair", 100.0, || microseconds("fair", ONE_QUEUE)),
+    placing("placement-late", 100.0, || microseconds("late", ONE_QUEUE)),
+    placing("placement-deadline", 100.0, || microseconds("deadline", ONE_QUEUE)),
+    bench("fleet-backlog", "jobs/s", fleet::backlog).aiming(AtLeast(40.0), &[Peer::BINDING]),
+    bench("fleet-churn", "jobs/s", fleet::churn).aiming(AtLeast(40.0), &[Peer::BINDING]),
+    bench("array-memory", "MiB", live::array_memory).aiming(AtMost(0.2), &[Peer::SERVER_MIB]),
+    bench("job-memory", "bytes", live::bytes_per_job).aiming(Below(1_000.0), &[]),
+    bench("agent-memory", "MiB", live::agent_memory).aiming(AtMost(1.0), &[Peer::WORKER_MIB]),
+    bench("swap-gap", "ms", live::swap_gap).aiming(AtMost(5.0), &[Peer::DECISION_MILLIS]),
 ];
 
-const fn written_in(name: &'static str, measure: fn() -> Result<f64>) -> Benchmark {
-    Benchmark { name, unit: "tasks/s", measure, peers: &[] }
-}
-
-const fn alone(name: &'static str, measure: fn() -> Result<f64>) -> Benchmark {
-    Benchmark { name, unit: "µs", measure, peers: &[] }
-}
-
-fn peer(program: &str, (name, workload, field): (&str, &str, &str)) -> Option<f64> {
-    let output = Command::new(program).args(["run", name, workload]).output().ok()?;
-    serde_json::from_slice::<serde_json::Value>(&output.stdout).ok()?[field].as_f64()
-}
+const OTHERS: &[Benchmark] = &[
+    bench("grant", "ms", live::grant),
+    bench("many-shapes", "µs", || microseconds("fifo", MANY_SHAPES)),
+    bench("capacity-10", "µs", || microseconds("capacity", FEW_QUEUES)),
+    bench("capacity-1000", "µs", || microseconds("capacity", MANY_QUEUES)),
+    bench("fair-10", "µs", || microseconds("fair", FEW_QUEUES)),
+    bench("fair-1000", "µs", || microseconds("fair", MANY_QUEUES)),
+    bench("starter-rust", "tasks/s", || placement::starter("rust")),
+    bench("starter-c", "tasks/s", || placement::starter("c")),
+    bench("starter-python", "tasks/s", || placement::starter("python")),
+    bench("starter-javascript", "tasks/s", || placement::starter("javascript")),
+    bench("slow-disk", "syncs", wide::syncs_for_refill),
+    bench("idle-cpu", "% CPU", wide::idle_cpu),
+];
 
 fn median(mut samples: Vec<f64>) -> Option<f64> {
     samples.sort_by(f64::total_cmp);
     samples.get(samples.len() / 2).copied()
 }
 
-fn main() -> Result<()> {
-    let wanted: Vec<_> = std::env::args().skip(1).filter(|arg| !arg.starts_with('-')).collect();
-    let program = std::env::var("HEDDLE_PEERS").ok();
-    for benchmark in
-        BENCHMARKS.iter().filter(|b| wanted.is_empty() || wanted.iter().any(|w| w == b.name))
-    {
-        let (mut own, mut others) = (Vec::new(), vec![Vec::new(); benchmark.peers.len()]);
-        for _ in 0..REPEATS {
-            own.push((benchmark.measure)()?);
-            for (samples, &spec) in others.iter_mut().zip(benchmark.peers) {
-                samples.extend(program.as_ref().and_then(|program| peer(program, spec)));
+impl Goal {
+    fn verdict(self, own: f64, peer: Option<f64>) -> Option<String> {
+        let (is_met, goal) = match self {
+            AtLeast(times) => (own >= times * peer?, format!("at least {times}×")),
+            AtMost(times) => (own <= times * peer?, format!("at most {times}×")),
+            Faster(times) => {
+                (own * times <= peer?, format!("{times} times as fast, and is {:.0}", peer? / own))
             }
-        }
-        let own = median(own).unwrap_or(f64::NAN);
-        print!("{:<20}{own:>10.2} {:<8}", benchmark.name, benchmark.unit);
-        for (samples, (name, ..)) in others.into_iter().zip(benchmark.peers) {
-            match median(samples) {
-                Some(theirs) => print!("  {name} {theirs:.2} (Heddle is {:.2}×)", own / theirs),
-                None => print!("  {name} not measured"),
-            }
-        }
-        println!();
+            Below(most) => (own <= most, format!("at most {most}")),
+        };
+        Some(format!("  {}: {goal}", if is_met { "met" } else { "MISSED" }))
     }
-    if wanted.iter().any(|name| name == "scale") {
-        scale::run()?;
+}
+
+impl Benchmark {
+    const fn aiming(self, goal: Goal, peers: &'static [Peer]) -> Self {
+        Self { peers, goal: Some(goal), ..self }
+    }
+
+    fn run(&self, harness: &mut Harness) -> Result<()> {
+        let (mut own, mut others) = (Vec::new(), vec![Vec::new(); self.peers.len()]);
+        for _ in 0..REPEATS {
+            own.push((self.measure)()?);
+            for (samples, &peer) in others.iter_mut().zip(self.peers) {
+                samples.extend(harness.measure(peer));
+            }
+        }
+        let (own, others) =
+            (median(own).unwrap_or(f64::NAN), Vec::from_iter(others.into_iter().map(median)));
+        print!("{:<20}{own:>10.2} {:<8}", self.name, self.unit);
+        for (theirs, Peer { label, .. }) in others.iter().zip(self.peers) {
+            match theirs {
+                Some(theirs) => print!("  {label} {theirs:.2} ({:.3}×)", own / theirs),
+                None => print!("  {label} not measured"),
+            }
+        }
+        let verdict =
+            self.goal.and_then(|goal| goal.verdict(own, others.first().copied().flatten()));
+        println!("{}", verdict.unwrap_or_default());
+        Ok(())
+    }
+}
+
+fn main() -> Result<()> {
+    let wanted = Vec::from_iter(std::env::args().skip(1).filter(|arg| !arg.starts_with('-')));
+    let mut harness = Harness::default();
+    defaults::check()?;
+    if wanted.is_empty() {
+        TARGETS.iter().try_for_each(|benchmark| benchmark.run(&mut harness))?;
+    }
+    for name in &wanted {
+        match TARGETS.iter().chain(OTHERS).find(|benchmark| benchmark.name == name) {
+            Some(benchmark) => benchmark.run(&mut harness)?,
+            None if name == "scale" => scale::run()?,
+            None => ensure!(wide::run(name)?, "there is no benchmark called {name}"),
+        }
     }
     Ok(())
 }

@@ -11,7 +11,6 @@ use heddle_sandbox::{Instance, Limits, Sandbox, Settings, Source};
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
 const NODES: usize = 5_000;
-const SHAPES: usize = 100;
 const MEASURED: usize = 100_000;
 const ENDS_PER_ROUND: usize = 16;
 
@@ -25,11 +24,13 @@ pub(crate) struct Load {
     queues: usize,
     users: usize,
     waiting: usize,
+    shapes: usize,
 }
 
-pub(crate) const ONE_QUEUE: Load = Load { queues: 1, users: 200, waiting: 100_000 };
-pub(crate) const FEW_QUEUES: Load = Load { queues: 10, users: 30, waiting: 1_000 };
-pub(crate) const MANY_QUEUES: Load = Load { queues: 1_000, users: 3_000, waiting: 100_000 };
+pub(crate) const ONE_QUEUE: Load = Load { queues: 1, users: 200, waiting: 100_000, shapes: 100 };
+pub(crate) const MANY_SHAPES: Load = Load { shapes: 10_000, ..ONE_QUEUE };
+pub(crate) const FEW_QUEUES: Load = Load { queues: 10, users: 30, waiting: 1_000, ..ONE_QUEUE };
+pub(crate) const MANY_QUEUES: Load = Load { queues: 1_000, users: 3_000, ..ONE_QUEUE };
 
 fn queue_name(queue: usize) -> String {
     format!("d{}.q{queue}", queue / 10)
@@ -58,7 +59,7 @@ struct Bench {
 impl Bench {
     fn refill(&mut self) -> Result<()> {
         while self.cluster.job_count() < self.waiting + self.running.len() {
-            let each = self.shapes[self.random.random_range(0..SHAPES)].clone();
+            let each = self.shapes[self.random.random_range(0..self.shapes.len())].clone();
             let time_limit = Some(self.random.random_range(1..=48) * units::HOUR);
             let stages = vec![StageSpec { each, time_limit, ..StageSpec::default() }];
             let (owner, queue) =
@@ -128,14 +129,18 @@ fn measure(policy: Source<'_>, load: Load) -> Result<f64> {
         cluster.node_ready(node);
     }
     let mut shapes = Vec::new();
-    while shapes.len() < SHAPES {
+    while shapes.len() < load.shapes {
         let mut one_of = |amounts: &[u64]| amounts.choose(&mut random).copied().unwrap_or_default();
         let (cpus, gib_each) = (one_of(&[1, 2, 3, 4, 6, 8, 12, 16]), one_of(&[1, 2, 3, 4, 6, 8]));
-        let shape = resources(
+        let mut shape = resources(
             cpus,
             cpus * gib_each,
             one_of(&[0, 0, 0, 0, 0, 0, 0, 0, 0, 500, 1_000, 2_000]),
         );
+        // Round sizes do not make enough.
+        if load.shapes > ONE_QUEUE.shapes {
+            shape.memory_mib -= random.random_range(0..512);
+        }
         if !shapes.contains(&shape) {
             shapes.push(shape);
         }

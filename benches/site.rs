@@ -1,10 +1,16 @@
 //! A real host with its default settings, and what the benchmarks do with it.
 
-use std::{os::unix::ffi::OsStrExt, process::Stdio, time::Instant};
+use std::{
+    os::unix::ffi::OsStrExt,
+    path::Path,
+    process::Stdio,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, ensure};
 use heddle_client::Client;
 use heddle_proto::{self as proto, JobSpec, JobState, Stage};
+use procfs::process::Process;
 use tokio::{
     process::{Child, Command},
     task::JoinSet,
@@ -13,6 +19,7 @@ use tokio::{
 pub(crate) const SLOTS: u32 = 8;
 /// Positions among the daemons.
 pub(crate) const HOST: usize = 0;
+pub(crate) const AGENT: usize = 1;
 pub(crate) const IN_FLIGHT: u32 = 200;
 
 pub(crate) struct Site {
@@ -39,32 +46,89 @@ pub(crate) async fn per_second(count: u32, work: impl Future<Output = Result<()>
 }
 
 impl Site {
-    pub(crate) async fn host(flags: &[&str], config: &str) -> Result<Self> {
+    async fn start(config: &str, adjust: impl FnOnce(&mut Command, &Path)) -> Result<Self> {
         // Not the system's temporary folder, which may be in memory, where syncing costs nothing.
         let home = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
         std::fs::write(home.path().join("config.toml"), config)?;
-        let daemons = vec![heddle(&home, &["host"]).args(flags).spawn()?];
+        let mut host = heddle(&home, &["host"]);
+        adjust(&mut host, home.path());
+        let daemons = vec![host.spawn()?];
         Ok(Self { client: Client::connect(home.path()).await?, daemons, home })
     }
 
+    pub(crate) async fn host(flags: &[&str], config: &str) -> Result<Self> {
+        Self::start(config, |host, _| _ = host.args(flags)).await
+    }
+
     /// Warm-up tasks must leave marks, to show that a reported success means a real process.
+    pub(crate) async fn add_agent(mut self) -> Result<Self> {
+        self.daemons.push(self.command(&["agent", "--cpus", &SLOTS.to_string()]).spawn()?);
+        self.run(self.job(&["/bin/sh", "-c", "printf x >> marks"], SLOTS, "none")).await?;
+        ensure!(std::fs::read(self.home.path().join("marks"))?.len() == SLOTS as usize);
+        Ok(self)
+    }
+
+    /// With `HEDDLE_BENCH_STORE`, the host keeps its state in that PostgreSQL database.
     pub(crate) async fn with_agent() -> Result<Self> {
-        let mut site = Self::host(&[], "").await?;
-        site.daemons.push(site.command(&["agent", "--cpus", &SLOTS.to_string()]).spawn()?);
-        site.run(site.job(&["/bin/sh", "-c", "printf x >> marks"], SLOTS, "none")).await?;
-        ensure!(std::fs::read(site.home.path().join("marks"))?.len() == SLOTS as usize);
-        Ok(site)
+        let store = std::env::var_os("HEDDLE_BENCH_STORE").map(|url| ("HEDDLE_STORE", url));
+        Self::start("", |host, _| _ = host.envs(store)).await?.add_agent().await
+    }
+
+    /// Each of the host's syncs takes this much longer, and is counted.
+    pub(crate) async fn on_slow_disk(delay: Duration) -> Result<Self> {
+        let library = concat!(env!("CARGO_TARGET_TMPDIR"), "/slow_sync.so");
+        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/../../benches/slow_sync.c");
+        ensure!(
+            Command::new("cc")
+                .args(["-shared", "-fPIC", "-o", library, source])
+                .status()
+                .await?
+                .success()
+        );
+        let slow_down = |host: &mut Command, home: &Path| {
+            host.env("LD_PRELOAD", library).env("SYNC_MARKS", home.join("syncs"));
+            host.env("SYNC_MICROS", delay.as_micros().to_string());
+        };
+        Self::start("", slow_down).await?.add_agent().await
+    }
+
+    pub(crate) fn syncs(&self) -> Result<u64> {
+        Ok(self.home.path().join("syncs").metadata()?.len())
+    }
+
+    /// As after a crash. It returns once the new host's policy is running.
+    pub(crate) async fn restart_host(&mut self) -> Result<()> {
+        self.daemons[HOST].kill().await?;
+        self.daemons[HOST] = self.command(&["host"]).spawn()?;
+        let is_running =
+            |status: tonic::Response<proto::PolicyStatus>| status.get_ref().state == "running";
+        while !self.client.policies().show(proto::Empty {}).await.is_ok_and(is_running) {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+        Ok(())
     }
 
     pub(crate) fn command(&self, args: &[&str]) -> Command {
         heddle(&self.home, args)
     }
 
+    fn process(&self, daemon: usize) -> Result<Process> {
+        Ok(Process::new(self.daemons[daemon].id().context("it has exited")? as i32)?)
+    }
+
     pub(crate) fn resident_bytes(&self, daemon: usize) -> Result<f64> {
-        let pid = self.daemons[daemon].id().context("it has exited")?;
-        let status = std::fs::read_to_string(format!("/proc/{pid}/status"))?;
-        let kib = status.split("VmRSS:").nth(1).and_then(|rest| rest.split_whitespace().next());
-        Ok(kib.context("no VmRSS")?.parse::<f64>()? * 1024.0)
+        Ok(self.process(daemon)?.status()?.vmrss.context("no VmRSS")? as f64 * 1024.0)
+    }
+
+    /// Of the host and the agent together.
+    pub(crate) fn cpu_time(&self) -> Result<Duration> {
+        let mut nanos = 0;
+        for daemon in 0..self.daemons.len() {
+            for thread in self.process(daemon)?.tasks()? {
+                nanos += thread?.schedstat()?.sum_exec_runtime;
+            }
+        }
+        Ok(Duration::from_nanos(nanos))
     }
 
     pub(crate) fn job(&self, argv: &[&'static str], tasks: u32, output: &str) -> JobSpec {
