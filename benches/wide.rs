@@ -105,7 +105,10 @@ fn users(users: u32) -> Result<Duration> {
         site.succeed(&["policy", "set", "fair"]).await?;
         let mut clients = Vec::new();
         for user in 0..users {
-            clients.push(site.client_of(&format!("user{user}")).await?);
+            let client = site.client_of(&format!("user{user}")).await?;
+            // One address may have only so many connections that have yet to show a token.
+            client.access().who_am_i(heddle_proto::Empty {}).await?;
+            clients.push(client);
         }
         let run = |client: heddle_client::Client| {
             let job = site.job(&["true"], 1, "none");

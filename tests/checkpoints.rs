@@ -78,3 +78,11 @@ fn a_gang_is_requeued_whole_when_one_member_asks() {
     site.ok(&format!("wait {id}"));
     assert_eq!(states(&site, id), ["requeued", "requeued", "succeeded", "succeeded"]);
 }
+
+#[test]
+fn a_task_that_the_warning_kills_fails_and_is_not_requeued() {
+    let site = Site::new("", 1);
+    let id = site.submit("--time-limit 1h --signal USR1@59m59s --requeue-on timeout", GATE);
+    site.fails(&format!("wait {id}"), "killed by signal 10");
+    assert_eq!(states(&site, id), ["failed"]);
+}

@@ -161,7 +161,11 @@ fn a_job_changes_its_queue_and_its_time_limit_under_each_policy() {
             [0, 3_600_000]
         );
         site.fails(&format!("update {id} --queue shut"), "only while nothing of it runs");
-        site.ok(&format!("update {id} --time-limit 1ms"));
+        site.fails(&format!("update {id} --time-limit 1ms"), "that limit would end it");
+        site.fails(&format!("update {id} --time-limit +1h"), "the whole limit");
+        assert!((1..60).any(|limit| {
+            site.output(&format!("update {id} --time-limit {limit}s")).status.success()
+        }));
         assert_eq!(site.ended(id)["state"], "timed-out");
     }
     assert_eq!(site.json("policy show")["faults"], serde_json::json!([]));
@@ -177,4 +181,16 @@ fn a_job_changes_its_queue_and_its_time_limit_under_each_policy() {
     let expected = time(&site.json(&format!("why {next}"))["expected_start"])
         - time(&site.show(longer)["started"]);
     assert_eq!(expected, 7_200_000);
+}
+
+#[test]
+fn a_retry_can_have_more_time_and_memory() {
+    let site = Site::new("", 1);
+    let id = site.submit("--time-limit 100ms", &format!("{GATE}; echo $HEDDLE_RESOURCES > booked"));
+    assert_eq!(site.ended(id)["state"], "timed-out");
+    site.ok(&format!("retry {id} --failed --time-limit 1h --memory 123M"));
+    site.release();
+    site.ok(&format!("wait {id}"));
+    assert!(site.read("booked").contains(r#""memory_mib":123"#));
+    assert_eq!(site.show(id)["stages"][0]["time_limit_ms"], 3_600_000);
 }

@@ -28,13 +28,14 @@ echo "$SLURM_JOB_NODELIST $SLURM_NTASKS $SLURM_JOB_ACCOUNT $*"
 
 fn submit(site: &Site, flags: &str, script: &str) -> u64 {
     site.write("job.sh", script);
-    site.ok(&format!("submit job.sh {flags}")).trim().parse().unwrap()
+    site.ok(&format!("submit {flags} job.sh")).trim().parse().unwrap()
 }
 
 #[test]
 fn a_script_is_stored_as_it_was_and_gets_what_its_directives_ask_for() {
     let mut site = Site::host("queue = [{ name = 'gpu' }]");
-    let id = submit(&site, "first -- --second", SERIAL);
+    site.write("job.sh", SERIAL);
+    let id: u64 = site.ok("submit job.sh first --second").trim().parse().unwrap();
     site.write("job.sh", "#!/bin/sh\nexit 1");
     site.start_agent("a", "--cpus 4 --gpus 2 --gpu-model 'NVIDIA A100'");
     site.ok(&format!("wait {id}"));
@@ -171,5 +172,57 @@ sleep 1000 & wait"#;
     assert_eq!(
         [site.read("slurm-1.out"), site.read("slurm-2.out")],
         ["start 0\nwarned\nstart 1\n", "saved\nwent on\n"]
+    );
+}
+
+#[test]
+fn all_after_the_scripts_name_is_the_scripts() {
+    let site = Site::new("", 1);
+    site.write(
+        "job.sh",
+        "#!/bin/sh\necho \"$@\"\nsbatch next.sh 2>/dev/null\nsrun -o x true 2>/dev/null\ntrue",
+    );
+    let output = site.output("submit --name job.sh job.sh --output model.pt --lr 0.1 -- x");
+    let warnings = text(&output.stderr);
+    assert!(
+        warnings.contains("line 3: Heddle has no sbatch") && warnings.contains("line 4: srun: -o"),
+        "{warnings}"
+    );
+    site.ok("wait 1");
+    assert_eq!(site.read("slurm-1.out"), "--output model.pt --lr 0.1 -- x\n");
+    site.fails("submit --dependency=afterok:1 job.sh", "sbatch's way to write --after=1");
+    site.fails("submit --tasks 2 job.sh", "give --array");
+}
+
+#[test]
+fn steps_take_turns_at_the_jobs_gpus_even_in_a_login_shell() {
+    let mut site = Site::host("");
+    for (name, address) in [("a", "127.0.0.2"), ("b", "127.0.0.3")] {
+        site.start_agent(
+            name,
+            &format!("--cpus 2 --device gpu={name}0,{name}1 --address {address}"),
+        );
+    }
+    let script = format!(
+        r#"#!/bin/bash -l
+#SBATCH -N2 --ntasks-per-node=2 --gpus-per-task=1
+for i in 1 2 3 4 5 6; do
+  srun -N1 -n1 --exact sh -c 'mkdir $CUDA_VISIBLE_DEVICES && echo >> began && {{ {GATE}; rmdir $CUDA_VISIBLE_DEVICES; echo ran; }}' &
+done
+wait
+srun -n6 true 2>&1 | grep -c 'more than the 2 CPUs'
+srun -n1 --gpus-per-task=4 true 2>&1 | grep -c 'and 2 GPUs'
+srun -K -n2 sh -c '[ $SLURM_PROCID = 0 ] || exit 7; exec sleep 1000' 2>/dev/null; echo first $?
+timeout --preserve-status 1 srun -n1 sleep 1000 </dev/zero 2>/dev/null; echo stopped $?
+head -c 3000000 /dev/zero | srun -n1 wc -c"#
+    );
+    let id = submit(&site, "", &script);
+    until(|| site.read("began").len() == 4);
+    assert!(["a0", "a1", "b0", "b1"].iter().all(|gpu| site.path(gpu).exists()));
+    site.release();
+    site.ok(&format!("wait {id}"));
+    assert_eq!(
+        site.read("slurm-1.out"),
+        "ran\n".repeat(6) + "1\n1\nfirst 7\nstopped 143\n3000000\n"
     );
 }

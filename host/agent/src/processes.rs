@@ -16,10 +16,12 @@ pub(crate) const TAG: &str = "HEDDLE_TASK_TAG";
 /// KILL is sent again this often, for processes that were forked during the last sweep.
 pub(crate) const SWEEP: Duration = Duration::from_millis(20);
 
+/// This path still works after an upgrade has replaced the program's file.
+pub(crate) const OWN_PROGRAM: &str = "/proc/self/exe";
+
 /// One of this program's hidden commands, with no environment.
 pub(crate) fn own_program(name: &str) -> Command {
-    // This path still works after an upgrade has replaced the program's file.
-    let mut command = Command::new("/proc/self/exe");
+    let mut command = Command::new(OWN_PROGRAM);
     command.arg0("heddle").arg(name).env_clear().current_dir("/");
     command
 }

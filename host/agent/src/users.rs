@@ -101,7 +101,7 @@ pub(crate) fn as_guest<T>(guest: Option<&Guest>, work: impl FnOnce() -> T) -> io
     Ok(work())
 }
 
-/// For a child that was forked within [`as_guest`]: gives up root for good.
+/// For a child that was made within [`as_guest`]: gives up root for good.
 pub(crate) fn stay_guest() -> io::Result<()> {
     let (uid, gid) = (geteuid(), getegid());
     set_thread_res_gid(gid, gid, gid)?;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use clap::{ArgGroup, Args};
 use heddle_client::{Client, Error, patiently};
 use heddle_core::units;
@@ -21,6 +21,11 @@ const IDS_IN_CALL: usize = 10_000;
 
 fn counted(count: impl TryInto<u64>, noun: &str) -> String {
     units::counted(count.try_into().unwrap_or(0) * 1_000, noun)
+}
+
+fn whole_limit(text: &str) -> Result<u64> {
+    ensure!(!text.trim().starts_with('+'), "give the whole limit, and not what to add to it");
+    Ok(units::parse_duration(text)?)
 }
 
 async fn report_jobs(client: &Client, ids: &[u64], json: bool) -> Result<()> {
@@ -70,7 +75,12 @@ impl Jobs {
         } else {
             String::new()
         };
-        tell(format_args!("selecting {}{note}", counted(jobs.len(), "job")));
+        match jobs.len() {
+            0 if spared == 0 => {
+                tell("no unfinished job matches; --name takes a whole name, and --search a part")
+            }
+            count => tell(format_args!("selecting {}{note}", counted(count, "job"))),
+        }
         // Newest first, so that a job goes before those that it waits for, and no end lets it start.
         Ok(jobs.iter().rev().map(|job| job.id).collect())
     }
@@ -125,11 +135,19 @@ pub(crate) struct RetryCommand {
     /// Run only the tasks that did not succeed, and then the stages that waited for them
     #[arg(long, required = true)]
     failed: bool,
+    /// A new limit for the stages that failed
+    #[arg(long, value_name = "TIME", value_parser = whole_limit)]
+    time_limit: Option<u64>,
+    /// A new size for the tasks of those stages
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_mib)]
+    memory: Option<u64>,
 }
 
 impl RetryCommand {
     pub(crate) async fn run(self, json: bool) -> Result<()> {
-        let answer = connect().await?.jobs().retry(RetryRequest { id: self.id }).await;
+        let request =
+            RetryRequest { id: self.id, time_limit_ms: self.time_limit, memory_mib: self.memory };
+        let answer = connect().await?.jobs().retry(request).await;
         let tasks = answer.map_err(Error::from)?.get_ref().tasks;
         tell(format_args!("job {} has {} to run", self.id, counted(tasks, "task")));
         terminal::report(json, &serde_json::json!({ "id": self.id, "tasks": tasks }), |_| {
@@ -149,7 +167,7 @@ pub(crate) struct UpdateCommand {
     #[arg(long, group = "change")]
     queue: Option<String>,
     /// For each attempt, from its start; only an administrator may pass the queue's
-    #[arg(long, value_name = "TIME", value_parser = units::parse_duration, group = "change")]
+    #[arg(long, value_name = "TIME", value_parser = whole_limit, group = "change")]
     time_limit: Option<u64>,
     /// Change the time limit of only this stage
     #[arg(long, requires = "time_limit")]

@@ -72,5 +72,12 @@ pub(crate) fn past_time(text: &str) -> Result<u64> {
 
 /// A date, or how long from now.
 pub(crate) fn future_time(text: &str) -> Result<u64> {
-    if is_date(text) { date(text) } else { Ok(now() + units::parse_duration(text)?) }
+    if is_date(text) {
+        return date(text);
+    }
+    let delay = units::parse_duration(text);
+    Ok(now()
+        + delay.map_err(|cause| {
+            anyhow::anyhow!("{cause}, or a date and time such as 2030-01-31T18:00")
+        })?)
 }

@@ -27,7 +27,10 @@ mod terminal;
 use std::{io, path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{
+    CommandFactory, Parser, Subcommand,
+    error::{ContextKind, ContextValue, ErrorKind},
+};
 use heddle_client::Client;
 use tracing_subscriber::{
     filter::{LevelFilter, Targets},
@@ -213,6 +216,41 @@ fn start_logging(is_daemon: bool, is_json: bool) {
     }
 }
 
+impl Cli {
+    fn read() -> Self {
+        let mut words = Vec::from_iter(std::env::args_os());
+        // All that follows a script's name is for the script, even if it looks like one of these flags.
+        let ends_in_script = |end: &usize| {
+            !words[end - 1].as_encoded_bytes().starts_with(b"-")
+                && matches!(Self::try_parse_from(&words[..*end]), Ok(Self { command: Command::Submit(submit), .. }) if submit.has_script())
+        };
+        let flags = Vec::from_iter(words.iter().take_while(|word| *word != "--"));
+        let first = flags.iter().position(|word| *word == "submit");
+        if let Some(end) = first.and_then(|first| (first + 2..=flags.len()).find(ends_in_script)) {
+            words.insert(end, "--".into());
+        }
+        Self::try_parse_from(&words).unwrap_or_else(|mut error| {
+            let name = error
+                .get(ContextKind::InvalidArg)
+                .map(ToString::to_string)
+                .filter(|_| error.kind() == ErrorKind::UnknownArgument);
+            let given = name.and_then(|name| {
+                words.iter().filter_map(|word| word.to_str()).find(|word| word.starts_with(&name))
+            });
+            if let Some(flags) = given.filter(|_| first.is_some()).and_then(heddle_slurm::as_flags)
+            {
+                let tip = match &flags[..] {
+                    [] => "that option of sbatch's is not needed here".into(),
+                    _ => format!("that is sbatch's way to write {}", flags.join(" ")),
+                };
+                error.remove(ContextKind::SuggestedArg);
+                error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+            }
+            error.exit()
+        })
+    }
+}
+
 fn main() -> ExitCode {
     // A script's arguments are its own, so these are not for the parser below.
     if let Some(part) =
@@ -220,7 +258,7 @@ fn main() -> ExitCode {
     {
         return finish(async { Ok(part.run().await?) }, false);
     }
-    let cli = Cli::parse();
+    let cli = Cli::read();
     let is_daemon = matches!(
         cli.command,
         Command::Up(_) | Command::Host(_) | Command::Agent(_) | Command::Relay(_)

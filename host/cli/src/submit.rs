@@ -53,8 +53,6 @@ pub(crate) struct SubmitCommand {
     /// A job file that ends in .toml, or else a script with #SBATCH lines, and then its arguments
     #[arg(value_name = "FILE", required_unless_present = "command")]
     job_file: Option<PathBuf>,
-    #[arg(hide = true, requires = "job_file")]
-    arguments: Vec<OsString>,
     /// The program and its arguments
     #[arg(last = true)]
     command: Vec<OsString>,
@@ -63,18 +61,20 @@ pub(crate) struct SubmitCommand {
 }
 
 impl SubmitCommand {
+    pub(crate) fn has_script(&self) -> bool {
+        self.job_file.as_ref().is_some_and(|file| {
+            !file.extension().is_some_and(|end| end.eq_ignore_ascii_case("toml"))
+        })
+    }
+
     pub(crate) async fn run(self, json: bool) -> Result<()> {
+        let has_script = self.has_script();
         let job = match self.job_file {
             None => self.options.for_command(self.command)?,
-            Some(file) if file.extension().is_some_and(|end| end.eq_ignore_ascii_case("toml")) => {
-                ensure!(
-                    self.arguments.is_empty() && self.command.is_empty(),
-                    "a job file takes no arguments or command"
-                );
-                self.options.for_file(&file)?
-            }
+            Some(file) if has_script => self.options.for_script(&file, self.command)?,
             Some(file) => {
-                self.options.for_script(&file, [self.arguments, self.command].concat())?
+                ensure!(self.command.is_empty(), "a job file takes no arguments or command");
+                self.options.for_file(&file)?
             }
         };
         let response = submit(&connect().await?, job).await?;

@@ -2,7 +2,7 @@
 
 use clap::Parser;
 
-use crate::{Layout, sbatch::Sbatch};
+use crate::{Layout, sbatch::Sbatch, srun};
 
 pub const MAX_SCRIPT_BYTES: usize = 4 << 20;
 
@@ -78,6 +78,29 @@ fn words(directive: &[u8]) -> Result<Vec<String>, String> {
     }
 }
 
+/// A command that would fail. Most scripts would carry on, and then succeed with their work not done.
+fn doubt(line: &[u8]) -> Option<String> {
+    let words = shlex::split(str::from_utf8(line).ok()?.trim_end_matches('\\'))?;
+    match words.split_first()? {
+        (name, arguments) if name == "srun" => {
+            Some(format!("srun: {}", srun::unknown_option(arguments)?))
+        }
+        (name, _) if ["sbatch", "salloc", "scancel", "squeue", "sacct"].contains(&&**name) => {
+            Some(format!("Heddle has no {name}; docs/slurm.md says what takes its place"))
+        }
+        _ => None,
+    }
+}
+
+/// What Heddle's flags are for one option of `sbatch`.
+pub fn as_flags(option: &str) -> Option<Vec<String>> {
+    let translate =
+        |words: &[&str]| Sbatch::try_parse_from(words).ok()?.translate(false, &mut Vec::new()).ok();
+    let (usual, mut flags) = (translate(&[])?.0, translate(&[option])?.0);
+    flags.retain(|flag| !usual.contains(flag));
+    Some(flags)
+}
+
 /// `is_array` says that a flag makes it one, whatever the script says.
 pub fn read(bytes: &[u8], is_array: bool) -> Result<Batch, ScriptError> {
     let text = cleaned(bytes);
@@ -113,10 +136,16 @@ pub fn read(bytes: &[u8], is_array: bool) -> Result<Batch, ScriptError> {
                     "this directive is another scheduler's; only #SBATCH is read".into(),
                 ));
             }
-            None => {}
+            None => notes.extend(doubt(trimmed).map(|doubt| format!("line {number}: {doubt}"))),
         }
     }
     notes.truncate(3);
+    let is_option = |name: &String| name.starts_with("SBATCH_");
+    let names =
+        std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()).filter(is_option);
+    notes.extend(
+        names.map(|name| format!("the variable {name} counts for nothing; write a #SBATCH line")),
+    );
     let options =
         Sbatch::try_parse_from(all).map_err(|error| ScriptError::Options(first_line(&error)))?;
     let (flags, layout) = options.translate(is_array, &mut notes).map_err(ScriptError::Options)?;

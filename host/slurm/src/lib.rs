@@ -8,13 +8,14 @@ mod member;
 mod sbatch;
 mod scontrol;
 mod srun;
+mod steps;
 mod values;
 mod variables;
 mod wire;
 
 use std::{ffi::OsString, io, path::Path, process::ExitCode};
 
-pub use directives::{Batch, MAX_SCRIPT_BYTES, ScriptError, first_line, read};
+pub use directives::{Batch, MAX_SCRIPT_BYTES, ScriptError, as_flags, first_line, read};
 
 /// It holds the [`Layout`].
 pub const VARIABLE: &str = "HEDDLE_SLURM";

@@ -26,13 +26,19 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::{
     Layout,
-    variables::{self, MEMBERS},
-    wire::{Wire, next_chunk},
+    variables::{self, MEMBERS, STEPS},
+    wire::{INPUT_WINDOW, Wire, next_chunk},
 };
 
 const PATIENCE: Duration = Duration::from_secs(600);
 const GREETING_PATIENCE: Duration = Duration::from_secs(10);
 const LOOK_AGAIN: Duration = Duration::from_millis(20);
+/// Under `#!/bin/bash -l`, the profile may reset `PATH`. Bash reads this next, and then the user's own.
+const AFTER_PROFILE: &str = r#"
+case :$PATH: in *":${BASH_ENV%/*}:"*) ;; *) PATH=${BASH_ENV%/*}:$PATH ;; esac
+BASH_ENV=$HEDDLE_BASH_ENV
+if [ -f "$BASH_ENV" ]; then . "$BASH_ENV"; fi
+"#;
 
 struct Member {
     layout: Layout,
@@ -55,14 +61,9 @@ fn task_command(step: &Step) -> Command {
         heddle_proto::variables(&exec.environment).map(|(key, value)| (bytes(key), bytes(value)));
     command.args(exec.argv.iter().skip(1).map(|word| bytes(word))).env_clear().envs(given);
     command.envs(std::env::vars_os().filter(|(key, _)| variables::is_nodes_own(key)));
-    if step.gpus_per_task > 0 {
-        let all = variables::list("CUDA_VISIBLE_DEVICES");
-        let own = all
-            .chunks(step.gpus_per_task as usize)
-            .nth(step.local_rank as usize)
-            .unwrap_or_default();
-        command.env("CUDA_VISIBLE_DEVICES", own.join(","));
-    }
+    let all = variables::list("CUDA_VISIBLE_DEVICES");
+    let own = Vec::from_iter(step.gpus.iter().filter_map(|&gpu| all.get(gpu as usize).cloned()));
+    command.env("CUDA_VISIBLE_DEVICES", own.join(","));
     command.current_dir(bytes(&step.cwd)).process_group(0);
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
@@ -92,13 +93,24 @@ impl Member {
             Ok(child) => child,
             Err(cause) => return drop(to.send(Content::Failure(cause.to_string())).await),
         };
-        let (pid, mut stdin) = (pid_of(&child), child.stdin.take());
+        let (pid, stdin) = (pid_of(&child), child.stdin.take());
         self.tasks.borrow_mut().extend(pid);
+        let (input, mut unwritten) = mpsc::channel::<bytes::Bytes>(INPUT_WINDOW);
+        let feed = async {
+            if let Some(mut stdin) = stdin {
+                while let Some(data) = unwritten.recv().await {
+                    let _ = stdin.write_all(&data).await;
+                    let _ = to.send(Content::Taken(data.len() as u64)).await;
+                }
+            }
+            std::future::pending().await
+        };
         let obey = async {
+            let mut input = Some(input);
             while let Some(content) = from.recv().await {
-                match (content, &mut stdin) {
-                    (Content::Data(data), Some(input)) => _ = input.write_all(&data).await,
-                    (Content::End(_), _) => stdin = None,
+                match (content, &input) {
+                    (Content::Data(data), Some(input)) => _ = input.send(data).await,
+                    (Content::End(_), _) => input = None,
                     (Content::Signal(number), _) => {
                         self.signal_task(pid, Signal::from_named_raw(number))
                     }
@@ -123,6 +135,7 @@ impl Member {
         let status = tokio::select! {
             (status, (), ()) = async { tokio::join!(wait, stdout, stderr) } => status,
             never = obey => never,
+            never = feed => never,
         };
         let _ = to.send(Content::Exit(status)).await;
     }
@@ -219,6 +232,7 @@ impl Member {
                 tools.path().join(name),
             )?;
         }
+        std::fs::write(tools.path().join("env"), AFTER_PROFILE)?;
         let path = std::env::var("PATH").unwrap_or("/usr/local/bin:/usr/bin:/bin".into());
         let (program, arguments) = script.split_first().ok_or(io::ErrorKind::InvalidInput)?;
         let mut command = Command::new(program);
@@ -230,6 +244,9 @@ impl Member {
         command.args(arguments).envs(variables::of_script(&self.layout, &nodes)).process_group(0);
         command
             .env(MEMBERS, Vec::from_iter(members).join(","))
+            .env(STEPS, tools.path().join("steps"))
+            .env("HEDDLE_BASH_ENV", variables::text("BASH_ENV"))
+            .env("BASH_ENV", tools.path().join("env"))
             .env("PATH", format!("{}:{path}", tools.path().display()));
         let cannot_run = |cause| {
             io::Error::other(format!(

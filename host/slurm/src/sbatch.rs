@@ -233,6 +233,9 @@ impl Sbatch {
             return Err("--partition: a choice of several is not supported; name one queue".into());
         }
         let (share, mut flags) = (self.share()?, self.dependency.clone());
+        if share.nodes > 1 && (is_array || self.array.is_some()) {
+            return Err("an array's tasks can have only one node each".into());
+        }
         self.resources(&share, &mut flags)?;
         self.surroundings(is_array || self.array.is_some(), &mut flags)?;
         let (signal, is_for_script) = self.signal.unzip();

@@ -6,6 +6,8 @@ use crate::{INDEX_LIMIT, Layout, spread};
 
 /// Each member's `ADDRESS:PORT`, in order, for `srun`.
 pub(crate) const MEMBERS: &str = "HEDDLE_SLURM_MEMBERS";
+/// A folder on the first node, where steps say what they have.
+pub(crate) const STEPS: &str = "HEDDLE_SLURM_STEPS";
 /// Heddle gives these to a gang. Under Slurm, a script sets its own.
 const OF_A_GANG: [&str; 7] = [
     "RANK",

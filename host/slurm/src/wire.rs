@@ -16,6 +16,8 @@ use tokio::{
 };
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
+/// How many frames of input a task may have yet to take. With a bound, no signal waits behind them.
+pub(crate) const INPUT_WINDOW: usize = 8;
 const NAME: &str = "heddle-job";
 
 /// Both are DER, in hexadecimal.

@@ -4,6 +4,7 @@
 //! every launch that the old one got through, which is what makes repeating the others safe.
 
 mod console;
+mod exec;
 mod spawn;
 mod task;
 mod visitor;

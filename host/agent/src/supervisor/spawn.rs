@@ -5,30 +5,29 @@ use std::{
     fs::{self, File, OpenOptions},
     io::{self, Write},
     os::{
-        fd::{AsRawFd, OwnedFd},
+        fd::AsRawFd,
         unix::{
             ffi::OsStrExt,
             fs::{FileExt, OpenOptionsExt},
             net::UnixStream,
-            process::CommandExt,
         },
     },
     path::Path,
-    process::{Command, Stdio},
 };
 
 use heddle_proto::{Launch, OutputFile, Start, program, variables};
 use rustix::{
     fs::{Mode, OFlags},
     io::{Errno, FdFlags},
-    process::{Pid, ioctl_tiocsctty, setsid},
+    process::Pid,
 };
 
+use super::exec::{Program, Streams};
 use crate::{
     CONTAIN_COMMAND,
-    processes::{TAG, own_program},
+    processes::{OWN_PROGRAM, TAG},
     record,
-    users::{as_guest, stay_guest},
+    users::as_guest,
 };
 
 fn path(bytes: &[u8]) -> &Path {
@@ -68,36 +67,6 @@ pub(super) fn open_output(output: &OutputFile) -> Result<File, String> {
     open().map_err(|cause: io::Error| format!("cannot write to {}: {cause}", path.display()))
 }
 
-pub(super) struct Streams {
-    pub(super) stdin: Stdio,
-    pub(super) stdout: Stdio,
-    pub(super) stderr: Stdio,
-    pub(super) is_terminal: bool,
-}
-
-impl Streams {
-    pub(super) fn of_terminal(terminal: OwnedFd) -> io::Result<Self> {
-        let (stdin, stdout) = (terminal.try_clone()?.into(), terminal.try_clone()?.into());
-        Ok(Self { stdin, stdout, stderr: terminal.into(), is_terminal: true })
-    }
-
-    /// In a group of its own, since a script's `kill 0` must not reach the supervisor.
-    fn spawn(self, command: &mut Command) -> io::Result<Pid> {
-        let take_terminal = || Ok(setsid().and_then(|_| ioctl_tiocsctty(rustix::stdio::stdin()))?);
-        if self.is_terminal {
-            #[expect(unsafe_code, reason = "`Command` cannot give a process its terminal")]
-            // SAFETY: It only makes system calls.
-            unsafe {
-                command.pre_exec(take_terminal);
-            }
-        } else {
-            command.process_group(0);
-        }
-        let child = command.stdin(self.stdin).stdout(self.stdout).stderr(self.stderr).spawn()?;
-        Ok(Pid::from_child(&child))
-    }
-}
-
 pub(super) fn no_switch(cause: io::Error) -> String {
     format!("its node cannot act as its user: {cause}")
 }
@@ -120,27 +89,17 @@ pub(super) fn start(start: &Start, streams: Streams) -> Result<(Pid, Option<Unix
 
 /// For a guest, call this as them.
 fn spawn(launch: &Launch, is_guest: bool, streams: Streams) -> Result<Pid, String> {
-    let mut argv = launch.argv.iter().map(|word| OsStr::from_bytes(word));
-    let name = Path::new(argv.next().ok_or("its command is empty")?);
-    // Giving `Command` a full path keeps it on the fast `posix_spawn`.
+    let name = path(launch.argv.first().ok_or("its command is empty")?);
     let program = program::find(name, path(&launch.cwd), &launch.environment)
         .ok_or_else(|| format!("the program {} is not in its PATH on this node", name.display()))?;
-    let environment = variables(&launch.environment);
-    let mut command = Command::new(&program);
-    if is_guest {
-        #[expect(unsafe_code, reason = "`Command::uid` would drop the user's groups")]
-        // SAFETY: It only makes system calls.
-        unsafe {
-            command.pre_exec(stay_guest);
-        }
-    }
-    command
-        .arg0(name)
-        .args(argv)
-        .current_dir(path(&launch.cwd))
-        .env_clear()
-        .envs(environment.map(|(key, value)| (OsStr::from_bytes(key), OsStr::from_bytes(value))));
-    streams.spawn(&mut command).map_err(|cause| {
+    let found = Program {
+        path: program.as_os_str().as_bytes(),
+        argv: launch.argv.iter().map(|word| &word[..]).collect(),
+        environment: variables(&launch.environment).collect(),
+        cwd: &launch.cwd,
+        is_guest,
+    };
+    found.spawn(&streams).map_err(|cause| {
         let hint = match Errno::from_io_error(&cause) {
             Some(Errno::NOEXEC) => "; a script must begin with a line such as #!/bin/sh",
             Some(Errno::NOENT) if program.exists() => {
@@ -156,12 +115,17 @@ fn spawn_keeper(start: &Start, launch: &Launch, streams: Streams) -> io::Result<
     let (mut ours, theirs) = UnixStream::pair()?;
     // Only this thread spawns, so no other child can inherit it.
     rustix::io::fcntl_setfd(&theirs, FdFlags::empty())?;
-    let tag = variables(&launch.environment).filter(|(key, _)| *key == TAG.as_bytes()).last();
-    let mut keeper = own_program(CONTAIN_COMMAND);
-    keeper
-        .arg(theirs.as_raw_fd().to_string())
-        .envs(tag.map(|(_, value)| (TAG, OsStr::from_bytes(value))));
-    let pid = streams.spawn(&mut keeper)?;
+    let channel = theirs.as_raw_fd().to_string();
+    let keeper = Program {
+        path: OWN_PROGRAM.as_bytes(),
+        argv: vec![b"heddle", CONTAIN_COMMAND.as_bytes(), channel.as_bytes()],
+        environment: variables(&launch.environment)
+            .filter(|(key, _)| *key == TAG.as_bytes())
+            .collect(),
+        cwd: b"/",
+        is_guest: false,
+    };
+    let pid = keeper.spawn(&streams)?;
     drop(theirs);
     // If it has died already, it is collected like any other.
     let _ = ours.write_all(&record::frame(start));

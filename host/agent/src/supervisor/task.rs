@@ -3,11 +3,10 @@
 use std::{
     io::{self, PipeReader, PipeWriter, Read},
     os::{
-        fd::{AsFd, BorrowedFd},
+        fd::{AsFd, BorrowedFd, OwnedFd},
         unix::{net::UnixStream, process::ExitStatusExt},
     },
     path::PathBuf,
-    process::Stdio,
     time::{Duration, Instant},
 };
 
@@ -19,7 +18,8 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::{
     console::{Console, Input},
-    spawn::{self, Streams},
+    exec::Streams,
+    spawn,
     visitor::Visitor,
 };
 use crate::{
@@ -46,6 +46,8 @@ pub(super) struct Task {
     warning: Option<Signal>,
     warn_at: Option<Instant>,
     warned: bool,
+    /// How it ends if it has no handler for the warning. To run it again would be no use.
+    deaths_by_warning: Vec<Exit>,
     /// When its notice runs out.
     stop_at: Option<Instant>,
     exit: Option<Exit>,
@@ -78,23 +80,23 @@ fn open_streams(launch: &Launch, pipes: &mut Pipes) -> Result<(Streams, Option<I
         Some(terminal) if launch.console.is_some_and(|console| console.terminal.is_some()) => {
             return Ok((Streams::of_terminal(terminal).map_err(cannot)?, input));
         }
-        other => other.map_or(Stdio::null(), Stdio::from),
+        other => other,
     };
-    let mut pipe = || -> io::Result<Stdio> {
+    let mut pipe = || -> io::Result<Option<OwnedFd>> {
         let (reader, writer) = io::pipe()?;
         pipes.push((reader, writer.try_clone()?));
-        Ok(writer.into())
+        Ok(Some(writer.into()))
     };
     let (stdout, stderr) = match &launch.output {
         None => (pipe().map_err(cannot)?, pipe().map_err(cannot)?),
-        Some(Output::Discard(_)) => (Stdio::null(), Stdio::null()),
+        Some(Output::Discard(_)) => (None, None),
         Some(Output::File(output)) => {
             let file = spawn::open_output(output)?;
             let errors = output
                 .error
                 .as_deref()
                 .map_or_else(|| file.try_clone().map_err(cannot), spawn::open_output)?;
-            (file.into(), errors.into())
+            (Some(file.into()), Some(errors.into()))
         }
     };
     Ok((Streams { stdin, stdout, stderr, is_terminal: false }, input))
@@ -130,6 +132,11 @@ impl Task {
             warning: warning.map(|signal| if is_wrapped { Signal::USR1 } else { signal }),
             warn_at: launch.warn_in_ms.map(after),
             warned: false,
+            // A handler for one of these two may well end with the signal's own status.
+            deaths_by_warning: match warning {
+                None | Some(Signal::TERM | Signal::INT) => Vec::new(),
+                Some(own) => vec![Exit::Signal(own.as_raw()), Exit::Code(128 + own.as_raw())],
+            },
             stop_at: None,
             exit: None,
             grace: Duration::from_millis(launch.grace_ms) + extra_grace,
@@ -350,7 +357,8 @@ impl Task {
             },
             attempt: self.attempt,
             stopped: self.stopped,
-            warned: self.warned,
+            warned: self.warned
+                && outcome.exit.as_ref().is_none_or(|exit| !self.deaths_by_warning.contains(exit)),
             silent: self.log.is_empty() && !self.has_own_file,
             output_error: self.log.error.map(|error| error.to_string()).or(outcome.output_error),
             ..outcome

@@ -16,7 +16,8 @@ use rustix::process::{Pid, Signal, kill_process_group};
 
 use super::{
     console::{Input, chunks, in_background, lock, send},
-    spawn::{self, Streams},
+    exec::Streams,
+    spawn,
 };
 use crate::users::as_guest;
 
@@ -39,9 +40,9 @@ fn open(exec: &Exec) -> io::Result<(Input, Streams, Outputs)> {
     let ((out, stdout), (err, stderr)) = (io::pipe()?, io::pipe()?);
     let [out, err] = [out, err].map(|reader| File::from(OwnedFd::from(reader)));
     let streams = Streams {
-        stdin: stdin.into(),
-        stdout: stdout.into(),
-        stderr: stderr.into(),
+        stdin: Some(stdin),
+        stdout: Some(stdout.into()),
+        stderr: Some(stderr.into()),
         is_terminal: false,
     };
     Ok((input, streams, vec![(out, Content::Data), (err, Content::ErrorData)]))

@@ -23,6 +23,10 @@ struct Flags {
 impl JobOptions {
     pub(crate) fn for_script(mut self, path: &Path, arguments: Vec<OsString>) -> Result<Draft> {
         let place = || path.display().to_string();
+        ensure!(
+            !self.defaults.has_copies(),
+            "--tasks would run the whole script that many times; give --array for that, or write #SBATCH --ntasks"
+        );
         let bytes = input::read_bytes(path, MAX_SCRIPT_BYTES)?;
         let Batch { text, flags, mut layout, notes } =
             heddle_slurm::read(&bytes, self.defaults.is_array()).with_context(place)?;

@@ -207,7 +207,11 @@ impl StageOptions {
     }
 
     pub(super) fn is_array(&self) -> bool {
-        self.array.is_some() || (self.tasks > Some(1) && self.gang.is_none())
+        self.array.is_some()
+    }
+
+    pub(super) fn has_copies(&self) -> bool {
+        self.tasks > Some(1) && self.gang.is_none()
     }
 
     pub(super) fn has_signal(&self) -> bool {

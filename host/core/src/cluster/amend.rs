@@ -71,6 +71,24 @@ impl Cluster {
         }
         change.set_limit(&mut spec, change.time_limit);
         spec.check()?;
+        for (stage, new) in job
+            .stages
+            .iter()
+            .zip(&spec.stages)
+            .filter(|(old, new)| old.spec.time_limit != new.time_limit)
+        {
+            let going = stage
+                .running
+                .iter()
+                .filter_map(|&id| self.attempt(id))
+                .filter(|a| a.stopping.is_none());
+            let longest = going.map(|attempt| self.now - attempt.started).max();
+            if let Some((longest, _)) =
+                longest.zip(new.time_limit).filter(|(longest, limit)| longest >= limit)
+            {
+                return Err(JobError::LimitPassed(longest));
+            }
+        }
         let is_longer = |(stage, new): &(&Stage, &StageSpec)| {
             stage.spec.time_limit.is_some() && new.time_limit > stage.spec.time_limit
         };
@@ -143,14 +161,10 @@ impl Cluster {
             let bookings = &mut self.fleet.node_mut(new.node).attempts;
             let booking = bookings.remove(&place_in_line(&old));
             bookings.extend(booking.map(|booking| (place_in_line(&new), booking)));
-            let (gone_by, is_over) =
-                (self.gone_by(&new), new.due.is_some_and(|due| due <= self.now));
+            let gone_by = self.gone_by(&new);
             self.effects.push(Effect::Retimed(new.clone()));
             self.attempts.insert(id, new);
             self.set_frees_at(id, |_| gone_by);
-            if is_over {
-                self.stop(id, Outcome::TimedOut);
-            }
         }
     }
 

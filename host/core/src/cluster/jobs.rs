@@ -28,6 +28,8 @@ pub enum JobError {
     Running(JobId),
     #[error("its tasks cannot run for longer, since their room is promised to a hard deadline")]
     Promised,
+    #[error("a task has run for {} already, so that limit would end it; give a longer one, or cancel the job", crate::units::duration(*.0))]
+    LimitPassed(crate::Millis),
 }
 
 impl Cluster {

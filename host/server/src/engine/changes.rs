@@ -1,7 +1,7 @@
 //! What owners and administrators do to jobs after submitting them.
 
 use heddle_core::{Amendment, AttemptId, Cancellation, JobId, JobSpec, Name, limits, units};
-use heddle_proto::UpdateRequest;
+use heddle_proto::{RetryRequest, UpdateRequest};
 
 use super::Engine;
 use crate::{
@@ -142,7 +142,8 @@ impl Engine {
     }
 
     /// Gives how many tasks are to run.
-    pub(crate) fn retry(&mut self, id: JobId, by: &Person) -> Result<u64, Error> {
+    pub(crate) fn retry(&mut self, request: RetryRequest, by: &Person) -> Result<u64, Error> {
+        let id = JobId(request.id);
         self.save_effects()?;
         let job = read::job(self.store.db(), id)?;
         by.check_owns(&job.user, "retry", id)?;
@@ -174,6 +175,12 @@ impl Engine {
         ) = self.drop_ended_parents(&mut spec)?
         {
             return refuse(&format!("job {parent}, which it waits for, has ended the wrong way"));
+        }
+        for (stage, _) in
+            spec.stages.iter_mut().zip(self.store.have_failed(id)?).filter(|(_, has)| *has)
+        {
+            stage.time_limit = request.time_limit_ms.or(stage.time_limit);
+            stage.each.memory_mib = request.memory_mib.unwrap_or(stage.each.memory_mib);
         }
         self.cluster.queue_tree().admit(&mut spec)?;
         spec.check()?;

@@ -174,9 +174,9 @@ impl Jobs for Services {
     }
 
     async fn retry(&self, request: Request<RetryRequest>) -> Answer<TaskCount> {
-        let ((call, RetryRequest { id }), sieve) = (self.open(request)?, self.sieve.clone());
+        let ((call, request), sieve) = (self.open(request)?, self.sieve.clone());
         let retry = move |engine: &mut Engine| {
-            engine.retry(JobId(id), &call.by).inspect(|_| sieve.unsettle(id))
+            engine.retry(request, &call.by).inspect(|_| sieve.unsettle(request.id))
         };
         Ok(TaskCount { tasks: call.engine.call(retry).await? }.into())
     }

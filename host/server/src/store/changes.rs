@@ -45,6 +45,11 @@ impl Store {
         self.db.write("UPDATE jobs SET is_attended = 0 WHERE id = ?", params![job.0])
     }
 
+    /// For each of its stages, whether a task of that has.
+    pub(crate) fn have_failed(&self, job: JobId) -> Result<Vec<bool>> {
+        Ok(stages::of_job(&self.db, job)?.iter().map(|(_, progress)| progress.failed > 0).collect())
+    }
+
     /// The highest number of any of its attempts that did not succeed.
     pub(crate) fn most_attempts(&self, job: JobId) -> Result<u32> {
         let [first, end] = asks_of(job);
