@@ -23,8 +23,8 @@ const SAMPLES: usize = 41;
 const DASHBOARDS: usize = 20;
 /// As the dashboard's script does.
 const REFRESH: Duration = Duration::from_secs(2);
-/// The host brings its aids to searching up to date once a minute.
-const SETTLING: Duration = Duration::from_secs(65);
+/// For the host to bring its aids to searching up to date, which a first search has it do.
+const SETTLING: Duration = Duration::from_secs(10);
 const QUEUES: &str = "queue = [{ name = 'q0' }, { name = 'q1' }, { name = 'q2' }, { name = 'idle' }, { name = 'default' }]";
 
 /// Those that begin with a slash are pages.
@@ -145,6 +145,7 @@ impl Cluster {
 pub(crate) fn run() -> Result<()> {
     in_runtime(async {
         let clusters = [Cluster::new(SMALL).await?, Cluster::new(LARGE).await?];
+        clusters[1].millis("jobs --all --search needle").await?;
         tokio::time::sleep(SETTLING).await;
         for request in REQUESTS {
             let mut samples = [Vec::new(), Vec::new()];

@@ -12,6 +12,7 @@ use crate::{
 };
 
 const EVERY: Duration = Duration::from_secs(60);
+const SIEVE_REST: Duration = Duration::from_secs(1);
 const ENVIRONMENTS_AT_ONCE: usize = 200;
 
 pub(crate) async fn enforce(engine: Handle, readers: Readers, config: Config) {
@@ -33,7 +34,8 @@ pub(crate) async fn keep_sieve_current(sieve: Sieve, readers: Readers) {
             let sieve = sieve.clone();
             next = readers.read(move |db| Ok(sieve.learn(db, before)?)).await.ok().flatten();
         }
-        tokio::time::sleep(EVERY).await;
+        tokio::time::sleep(SIEVE_REST).await;
+        let _ = tokio::time::timeout(EVERY, sieve.is_missed.notified()).await;
     }
 }
 

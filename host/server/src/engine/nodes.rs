@@ -15,7 +15,8 @@ pub(super) fn state_of(node: &Node) -> &'static str {
     }
 }
 
-fn passes(node: &Node, filter: &proto::NodeFilter) -> bool {
+/// Each of the search's words comes with its two sides, as if it were a label.
+fn passes(node: &Node, filter: &proto::NodeFilter, words: &[(&str, (&str, &str))]) -> bool {
     let spec = node.spec();
     let is_in_state = filter.state.as_deref().is_none_or(|wanted| match wanted {
         "troubled" => {
@@ -23,7 +24,7 @@ fn passes(node: &Node, filter: &proto::NodeFilter) -> bool {
         }
         _ => wanted == state_of(node) || wanted == <&str>::from(node.state()),
     });
-    let is_found = |word: &str| {
+    let is_found = |&(word, (key, value)): &(&str, (&str, &str))| {
         let has = |text: &Name, part: &str| {
             part.is_empty()
                 || text
@@ -31,7 +32,6 @@ fn passes(node: &Node, filter: &proto::NodeFilter) -> bool {
                     .windows(part.len())
                     .any(|own| own.eq_ignore_ascii_case(part.as_bytes()))
         };
-        let (key, value) = word.split_once('=').unwrap_or(("", word));
         [&spec.name, &spec.rack]
             .into_iter()
             .chain(spec.gpus.first().map(|gpu| &gpu.model))
@@ -41,7 +41,7 @@ fn passes(node: &Node, filter: &proto::NodeFilter) -> bool {
                 .iter()
                 .any(|(own, text)| has(own, word) || has(own, key) && has(text, value))
     };
-    is_in_state && filter.search.split_whitespace().all(is_found)
+    is_in_state && words.iter().all(is_found)
 }
 
 impl Engine {
@@ -160,7 +160,11 @@ impl Engine {
         let later = filter.names.iter().filter(|name| **name > filter.after);
         let named = later.filter_map(|name| self.cluster.node_named(name));
         let all = filter.names.is_empty().then(|| self.cluster.nodes_after(&filter.after));
-        let mut found = named.chain(all.into_iter().flatten()).filter(|node| passes(node, filter));
+        let words = filter.search.split_whitespace();
+        let words =
+            Vec::from_iter(words.map(|word| (word, word.split_once('=').unwrap_or(("", word)))));
+        let mut found =
+            named.chain(all.into_iter().flatten()).filter(|node| passes(node, filter, &words));
         let nodes = found.by_ref().take(most).filter_map(describe).collect();
         proto::NodeList { nodes, more: found.next().is_some(), counts: self.node_counts() }
     }

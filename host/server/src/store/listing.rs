@@ -16,6 +16,7 @@ use crate::Error;
 
 /// One page looks at no more than this, so that a search holds no snapshot for long.
 const ROWS_FOR_A_PAGE: u64 = 50_000;
+const FAR: u64 = 64 * BLOCK;
 
 /// Letter by letter, since a whole word's case can depend on where it ends.
 pub(super) fn folded(text: &str) -> String {
@@ -67,23 +68,48 @@ pub(super) enum Scope {
     All,
 }
 
-/// As many as a block has, newest first.
-pub(super) fn entries(db: &Db, scope: Scope, before: u64) -> Result<Vec<Entry>> {
+/// Rules out many jobs before they are read. An empty text rules out none.
+#[derive(Default)]
+pub(super) struct Coarse<'a> {
+    user: &'a str,
+    queue_prefix: &'a str,
+    has_ended: bool,
+}
+
+/// Looks at as many as a block has. Gives the lowest id among those, and the ones that may pass, newest first.
+pub(super) fn entries(
+    db: &Db,
+    scope: Scope,
+    before: u64,
+    only: &Coarse<'_>,
+) -> Result<(Option<u64>, Vec<Entry>)> {
     macro_rules! select {
         ($scope:literal) => {
-            concat!(
-                "SELECT id, name, owner, queue, labels, ended, verdict FROM jobs WHERE ",
-                $scope,
-                " id < ? ORDER BY id DESC LIMIT ?"
-            )
+            [
+                concat!("SELECT min(id) FROM (SELECT id FROM jobs WHERE ", $scope, " id < ? ORDER BY id DESC LIMIT ?) AS block"),
+                concat!(
+                    "SELECT id, name, owner, queue, labels, ended, verdict FROM jobs WHERE ",
+                    $scope,
+                    " id >= ?1 AND id < ?2 AND (?3 = '' OR owner = ?3) AND substr(queue, 1, length(?4)) = ?4
+                    AND coalesce(ended, 0) >= ?5 ORDER BY id DESC"
+                ),
+            ]
         };
     }
-    let sql = match scope {
+    let [bound, rows] = match scope {
         Scope::Begun => select!("ended IS NULL AND started IS NOT NULL AND"),
         Scope::Live => select!("ended IS NULL AND"),
         Scope::All => select!(""),
     };
-    db.all(sql, params![before, BLOCK], Entry::read)
+    let lowest: Option<u64> = db.value(bound, params![before, BLOCK])?;
+    let values = params![
+        lowest.unwrap_or(before),
+        before,
+        only.user,
+        only.queue_prefix,
+        u64::from(only.has_ended)
+    ];
+    Ok((lowest, db.all(rows, values, Entry::read)?))
 }
 
 pub(crate) struct Listing {
@@ -119,15 +145,18 @@ impl Listing {
         self.filter.states.is_empty() || self.filter.states.contains(&state.into())
     }
 
+    fn wants_live(&self) -> bool {
+        self.wants(JobState::Pending) || self.wants(JobState::Running)
+    }
+
     /// Whether a live job is running takes a closer look.
     fn may_pass(&self, entry: &Entry) -> bool {
         let JobFilter { user, queue, name, search, .. } = &self.filter;
-        let live = || self.wants(JobState::Pending) || self.wants(JobState::Running);
         let is_found = |text: String| search.split_whitespace().all(|word| text.contains(word));
         user.as_ref().is_none_or(|user| *user == entry.user)
             && name.as_ref().is_none_or(|name| *name == entry.name)
             && queue.as_ref().is_none_or(|queue| entry.queues().any(|own| own == queue))
-            && entry.outcome.map_or_else(live, |state| self.wants(state))
+            && entry.outcome.map_or_else(|| self.wants_live(), |state| self.wants(state))
             && (search.is_empty() || is_found(entry.text()))
     }
 
@@ -136,17 +165,24 @@ impl Listing {
         if self.left == 0 {
             return Ok(None);
         }
-        let (mut batch, mut looked_at) = (Vec::new().into_iter(), 0);
+        let (mut batch, mut looked_at, mut lowest) = (Vec::new().into_iter(), 0, None);
         let mut next = || -> Result<Option<Job>, Error> {
             while self.left > 0 {
                 let Some(entry) = batch.next() else {
+                    self.before = lowest.unwrap_or(self.before);
                     if looked_at >= ROWS_FOR_A_PAGE {
                         break;
                     }
                     looked_at += BLOCK;
+                    if looked_at == FAR {
+                        self.sieve.is_missed.notify_one();
+                    }
                     self.before = self.sieve.skip(self.before, &self.needs);
-                    batch = entries(db, self.scope, self.before)?.into_iter();
-                    self.left *= u64::from(batch.len() > 0);
+                    let (user, queue_prefix) = (self.filter.user(), self.filter.queue());
+                    let only = Coarse { user, queue_prefix, has_ended: !self.wants_live() };
+                    let found = entries(db, self.scope, self.before, &only)?;
+                    (lowest, batch) = (found.0, found.1.into_iter());
+                    self.left *= u64::from(lowest.is_some());
                     continue;
                 };
                 self.before = entry.id;

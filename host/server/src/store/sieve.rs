@@ -13,6 +13,7 @@ use std::{
 use fixedbitset::FixedBitSet;
 use heddle_proto::{JobFilter, JobState};
 use rustc_hash::{FxBuildHasher, FxHashSet};
+use tokio::sync::Notify;
 
 use super::{
     db::{Db, Result, params},
@@ -125,15 +126,19 @@ struct Blocks {
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Sieve(Arc<RwLock<Blocks>>);
+pub(crate) struct Sieve {
+    blocks: Arc<RwLock<Blocks>>,
+    /// A search has had to read far, so it would pay to learn before the usual time.
+    pub(crate) is_missed: Arc<Notify>,
+}
 
 impl Sieve {
     fn read(&self) -> RwLockReadGuard<'_, Blocks> {
-        self.0.read().unwrap_or_else(PoisonError::into_inner)
+        self.blocks.read().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn write(&self) -> RwLockWriteGuard<'_, Blocks> {
-        self.0.write().unwrap_or_else(PoisonError::into_inner)
+        self.blocks.write().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn unsettle(&self, job: u64) {
@@ -171,7 +176,7 @@ impl Sieve {
                 Some(false) if db.one(live, params![first, end], |_| Ok(()))?.is_some() => continue,
                 _ => {}
             }
-            let mut entries = listing::entries(db, Scope::All, end)?;
+            let (_, mut entries) = listing::entries(db, Scope::All, end, &Default::default())?;
             entries.retain(|entry| entry.id >= first);
             let block = Block::of(&entries);
             self.write().known.insert(number, block);
