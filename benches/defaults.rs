@@ -4,11 +4,13 @@ use std::{fs, time::Duration};
 
 use anyhow::{Result, ensure};
 
-use crate::site::{Site, in_runtime};
+use crate::site::{AGENT, Site, in_runtime};
 
 pub(crate) fn check() -> Result<()> {
     in_runtime(async {
         let site = Site::on_slow_disk(Duration::from_millis(20)).await?;
+        // No sync for the agent's joining may still be to come.
+        tokio::time::sleep(Duration::from_millis(200)).await;
         let before = site.syncs()?;
         let id = site
             .client
@@ -20,7 +22,7 @@ pub(crate) fn check() -> Result<()> {
         site.wait(&[id]).await?;
         let cgroups = fs::read_to_string(site.home.path().join("cgroups"))?;
         ensure!(
-            cgroups != fs::read_to_string("/proc/self/cgroup")?,
+            cgroups != fs::read_to_string(format!("/proc/{}/cgroup", site.process(AGENT)?.pid))?,
             "tasks have no cgroups of their own; run as root, or with a delegated cgroup"
         );
 

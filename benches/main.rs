@@ -124,8 +124,9 @@ impl Benchmark {
                 None => print!("  {label} not measured"),
             }
         }
-        let verdict =
-            self.goal.and_then(|goal| goal.verdict(own, others.first().copied().flatten()));
+        let verdict = self.goal.map(|goal| {
+            goal.verdict(own, others.first().copied().flatten()).unwrap_or("  not judged".into())
+        });
         println!("{}", verdict.unwrap_or_default());
         Ok(())
     }

@@ -1,7 +1,10 @@
 //! Asks a harness for the peers' figures. `HEDDLE_PEERS` names it; it takes `run PEER WORKLOAD [FLAG…]`,
 //! and prints one JSON object.
 
-use std::{collections::HashMap, process::Command};
+use std::{
+    collections::HashMap,
+    process::{Command, Stdio},
+};
 
 use serde_json::Value;
 
@@ -44,8 +47,9 @@ pub(crate) struct Harness {
 
 fn ask(arguments: &str) -> Option<Value> {
     let mut command = Command::new(std::env::var_os("HEDDLE_PEERS")?);
-    serde_json::from_slice(&command.arg("run").args(arguments.split(' ')).output().ok()?.stdout)
-        .ok()
+    let output = command.arg("run").args(arguments.split(' ')).stderr(Stdio::inherit()).output();
+    let answer = output.and_then(|output| Ok(serde_json::from_slice(&output.stdout)?));
+    answer.inspect_err(|cause| eprintln!("the harness gave nothing for {arguments}: {cause}")).ok()
 }
 
 impl Harness {

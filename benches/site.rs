@@ -112,7 +112,7 @@ impl Site {
         heddle(&self.home, args)
     }
 
-    fn process(&self, daemon: usize) -> Result<Process> {
+    pub(crate) fn process(&self, daemon: usize) -> Result<Process> {
         Ok(Process::new(self.daemons[daemon].id().context("it has exited")? as i32)?)
     }
 

@@ -98,3 +98,13 @@ fn a_task_of_small_processes_or_of_files_in_memory_is_killed_for_memory_and_not_
         assert!(attempt["reason"].as_str().unwrap().contains("killed for memory"), "{attempt}");
     }
 }
+
+#[test]
+fn a_task_gets_none_of_its_agents_open_files_or_ignored_signals() {
+    let mut site = Site::host("");
+    site.write("private", "");
+    let wrapper = words(r#"sh -c 'trap "" USR1; exec "$@" 7<private' sh"#);
+    site.start("a", through(&wrapper, site.command("agent --name a")));
+    let script = "trap 'echo caught' USR1; kill -USR1 $$; ls /proc/$$/fd";
+    assert_eq!(site.run("", script), "caught\n0\n1\n2\n");
+}

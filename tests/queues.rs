@@ -146,3 +146,12 @@ fn an_imported_file_can_be_applied() {
     site.apply(&toml);
     assert_eq!(site.cpus("guarantee"), [Some(1), Some(3)]);
 }
+
+#[test]
+fn the_export_of_a_new_cluster_leads_back_to_its_one_queue() {
+    let site = Site::host("");
+    let (first, table) = (site.ok("queues export"), site.ok("queues"));
+    site.apply("[[queue]]\nname = 'lab'");
+    site.apply(&first);
+    assert_eq!(site.ok("queues"), table);
+}

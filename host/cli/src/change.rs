@@ -132,8 +132,8 @@ impl Jobs {
 #[derive(Args)]
 pub(crate) struct RetryCommand {
     id: u64,
-    /// Run only the tasks that did not succeed, and then the stages that waited for them
-    #[arg(long, required = true)]
+    /// Run only the tasks that did not succeed, and then the stages that waited for them [default]
+    #[arg(long, default_value_t = true)]
     failed: bool,
     /// A new limit for the stages that failed
     #[arg(long, value_name = "TIME", value_parser = whole_limit)]

@@ -1,15 +1,15 @@
-//! Makes a process, by `vfork`. `Command` would copy the supervisor's memory for a guest or a terminal,
-//! and otherwise makes two system calls for each signal that exists: a twelfth of a short task's cost.
+//! Makes a process, by `vfork`. `Command` makes two system calls for each signal that exists, which is a
+//! twelfth of a short task's cost.
 
 use std::{
     collections::BTreeMap,
     ffi::{CString, c_char, c_int, c_void},
-    fs::File,
-    io,
+    fs::{self, File},
+    io::{self, PipeWriter, Read},
     mem::MaybeUninit,
     os::fd::OwnedFd,
     ptr,
-    sync::LazyLock,
+    sync::OnceLock,
 };
 
 use rustix::{
@@ -22,8 +22,29 @@ use crate::users::stay_guest;
 /// There is room for a signal's handler too. The elements give it the alignment that a stack needs.
 type Stack = [u128; 4_096];
 
-static NOWHERE: LazyLock<io::Result<OwnedFd>> =
-    LazyLock::new(|| Ok(File::options().read(true).write(true).open("/dev/null")?.into()));
+static NOWHERE: OnceLock<OwnedFd> = OnceLock::new();
+
+/// Call first, before any handler is set. Whatever the agent was started with must not reach a task:
+/// its open files may be private, and a signal that is ignored cannot be trapped by a script.
+#[expect(unsafe_code, reason = "these have no safe form")]
+pub(super) fn prepare() -> io::Result<()> {
+    let nowhere = File::options().read(true).write(true).open("/dev/null")?;
+    NOWHERE.get_or_init(|| nowhere.into());
+    let open = fs::read_dir("/proc/self/fd")?
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    // SAFETY: None of these calls closes anything or sets a handler, and `none` is a valid set.
+    unsafe {
+        open.filter(|&file: &c_int| file > 2)
+            .for_each(|file| _ = libc::fcntl(file, libc::F_SETFD, libc::FD_CLOEXEC));
+        for signal in (1..=libc::SIGRTMAX()).filter(|&signal| signal != libc::SIGPIPE) {
+            libc::signal(signal, libc::SIG_DFL);
+        }
+        let mut none = MaybeUninit::uninit();
+        libc::sigemptyset(none.as_mut_ptr());
+        libc::sigprocmask(libc::SIG_SETMASK, none.as_ptr(), ptr::null_mut());
+    }
+    Ok(())
+}
 
 /// `None` is /dev/null.
 pub(super) struct Streams {
@@ -57,11 +78,12 @@ struct Child<'a> {
     cwd: CString,
     streams: [&'a OwnedFd; 3],
     is_terminal: bool,
-    is_guest: bool,
-    failure: Option<io::Error>,
+    /// A guest must not share root's memory for even a moment. It gets a copy, and reports a failure here.
+    guests_pipe: Option<PipeWriter>,
+    failure: c_int,
 }
 
-#[expect(unsafe_code, reason = "no library has a `vfork` that can change user")]
+#[expect(unsafe_code, reason = "no well-kept library offers `vfork`")]
 impl Child<'_> {
     fn replace_self(&self) -> io::Result<!> {
         let [input, output, errors] = self.streams;
@@ -73,7 +95,7 @@ impl Child<'_> {
             true => setsid().and_then(|_| ioctl_tiocsctty(stdin())),
             false => setpgid(None, None),
         }?;
-        if self.is_guest {
+        if self.guests_pipe.is_some() {
             stay_guest()?;
         }
         chdir(&*self.cwd)?;
@@ -90,13 +112,16 @@ impl Child<'_> {
         // SAFETY: It is the value that `spawn` lent, and that thread is suspended.
         let own = unsafe { &mut *own.cast::<Self>() };
         let Err(cause) = own.replace_self();
-        own.failure = Some(cause);
+        own.failure = cause.raw_os_error().unwrap_or(libc::EINVAL);
+        own.guests_pipe.as_ref().map(|pipe| rustix::io::write(pipe, &own.failure.to_ne_bytes()));
         127
     }
 
-    fn spawn(mut self) -> io::Result<Pid> {
+    fn spawn(mut self, is_guest: bool) -> io::Result<Pid> {
+        let report;
+        (report, self.guests_pipe) = is_guest.then(io::pipe).transpose()?.unzip();
         let mut stack = MaybeUninit::<Stack>::uninit();
-        let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
+        let flags = libc::CLONE_VFORK | libc::SIGCHLD | if is_guest { 0 } else { libc::CLONE_VM };
         // SAFETY: This thread sleeps until the child has called `execve` or exited, and until then the
         // child only makes system calls, on a stack of its own. A signal's handler only writes to a socket.
         let pid = unsafe {
@@ -108,9 +133,13 @@ impl Child<'_> {
             )
         };
         let pid = Pid::from_raw(pid.max(0)).ok_or_else(io::Error::last_os_error)?;
-        let Some(cause) = self.failure else { return Ok(pid) };
+        let mut failure = self.failure.to_ne_bytes();
+        self.guests_pipe = None;
+        // Nothing comes if it has started.
+        report.map(|mut report| report.read_exact(&mut failure));
+        let failure @ 1.. = c_int::from_ne_bytes(failure) else { return Ok(pid) };
         rustix::io::retry_on_intr(|| waitpid(Some(pid), WaitOptions::empty()))?;
-        Err(cause)
+        Err(io::Error::from_raw_os_error(failure))
     }
 }
 
@@ -126,8 +155,7 @@ impl Program<'_> {
             .iter()
             .map(|(key, value)| CString::new([key, &b"="[..], value].concat()));
         let environment = entries.collect::<Result<Vec<_>, _>>()?;
-        let nowhere =
-            NOWHERE.as_ref().map_err(|cause| io::Error::other(format!("/dev/null: {cause}")))?;
+        let nowhere = NOWHERE.get().ok_or(io::ErrorKind::NotFound)?;
         let child = Child {
             path: CString::new(self.path)?,
             argv: pointers(&argv),
@@ -136,9 +164,9 @@ impl Program<'_> {
             streams: [&streams.stdin, &streams.stdout, &streams.stderr]
                 .map(|own| own.as_ref().unwrap_or(nowhere)),
             is_terminal: streams.is_terminal,
-            is_guest: self.is_guest,
-            failure: None,
+            guests_pipe: None,
+            failure: 0,
         };
-        child.spawn()
+        child.spawn(self.is_guest)
     }
 }

@@ -27,7 +27,7 @@ use heddle_proto::{
     launch::Output, supervisor_order::Order,
 };
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGXFSZ};
 
 use self::{spawn::KillRank, task::Task};
 use crate::{
@@ -54,13 +54,14 @@ struct Supervisor<'a> {
 
 /// Runs the supervisor of one slot. Standard input must be its listening socket.
 pub fn supervise(root: &Path, slot: u32) -> io::Result<()> {
+    exec::prepare()?;
     // A session of its own keeps a terminal's Ctrl-C for the agent away from the tasks.
     rustix::process::setsid()?;
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     rustix::thread::set_name(c"heddle-slot")?;
     let (signals, wake) = UnixStream::pair()?;
-    // The last four are caught only to do nothing. Unlike ignoring, that is not inherited.
-    for signal in [SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM] {
+    // All but the first are caught only to do nothing. Unlike ignoring, that is not inherited.
+    for signal in [SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGXFSZ] {
         signal_hook::low_level::pipe::register(signal, wake.try_clone()?)?;
     }
     let mut supervisor = Supervisor {

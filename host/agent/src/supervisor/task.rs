@@ -312,6 +312,9 @@ impl Task {
             if self.was_killed_for_memory {
                 exit = Some(Exit::OutOfMemory(self.booked_mib));
                 self.peak_mib = self.peak_mib.max(cgroup.high_mark_mib().unwrap_or(0));
+                // A process's own figure counts shared libraries, which its limit does not.
+                self.peak_mib =
+                    self.peak_mib.min(if self.booked_mib > 0 { self.booked_mib } else { u64::MAX });
             }
             let (cpu_ms, peak_memory_mib) =
                 (Some(self.cpu_time.as_millis() as u64), Some(self.peak_mib));
