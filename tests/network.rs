@@ -7,7 +7,7 @@ use std::{
 
 use heddle_client::Client;
 use heddle_proto::{
-    AgentMessage, Empty, Hello, JobIds, NodeSpec, OutputPart, PROTOCOL, Vouch,
+    AgentMessage, Empty, Hello, JobIds, NodeSpec, PROTOCOL, Vouch,
     agents_client::AgentsClient,
     route::{Link, Route, VOUCH_HEADER},
 };
@@ -164,9 +164,6 @@ fn a_node_speaks_for_no_other_node_and_for_no_user() {
     ["m", "n"].iter().for_each(|name| join(&mut site, name, &invitation));
     let (identity, ada) = (site.read("m/agents/m/identity"), site.token("--user ada"));
     fails(site.bearing(&identity, "jobs"), "a node token does not allow that");
-    site.run("--constraint node=n", "echo true output");
-    signal(site.pid("n"), rustix::process::Signal::STOP);
-    let logs = site.spawn("logs 1");
     block_on(async {
         let mut agent = AgentsClient::new(dial(&identity).await);
         let mut attach = async |name: &str, protocol| {
@@ -183,18 +180,6 @@ fn a_node_speaks_for_no_other_node_and_for_no_user() {
         };
         assert_eq!(attach("n", PROTOCOL).await.message(), "node m cannot speak for \"n\"");
         assert!(attach("m", PROTOCOL + 1).await.message().contains("Heddle 9.9.9, with protocol"));
-        // Until the host has asked node n for the output, there is nothing to answer for it.
-        let forged = |request| {
-            tokio_stream::once(OutputPart { request, is_last: true, ..OutputPart::default() })
-        };
-        let refusal = 'found: loop {
-            for request in 1..4 {
-                if let Err(refusal) = agent.send_output(forged(request)).await {
-                    break 'found refusal;
-                }
-            }
-        };
-        assert_eq!(refusal.code(), Code::PermissionDenied);
         for token in [&identity, &ada] {
             let (mut request, vouch) = (
                 Request::new(Empty {}),
@@ -209,8 +194,6 @@ fn a_node_speaks_for_no_other_node_and_for_no_user() {
             assert_eq!(answer.unwrap_err().message(), "only a relay may speak for a user");
         }
     });
-    signal(site.pid("n"), rustix::process::Signal::CONT);
-    assert_eq!(text(&logs.wait_with_output().unwrap().stdout), "true output\n");
 }
 
 #[test]

@@ -57,3 +57,17 @@ impl<T> Drop for Pending<T> {
         self.table.entries().remove(&self.number);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_node_that_was_asked_can_answer_and_only_once() {
+        let asked = Asked::default();
+        let pending = asked.open("n", 7);
+        assert!(matches!(asked.claim(pending.number, Some("m")), Err(Error::Denied(_))));
+        assert!(matches!(asked.claim(pending.number, Some("n")), Ok(Some(7))));
+        assert!(matches!(asked.claim(pending.number, Some("n")), Ok(None)));
+    }
+}
