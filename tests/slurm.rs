@@ -26,6 +26,17 @@ echo "$SLURM_JOB_NODELIST $SLURM_NTASKS $SLURM_JOB_ACCOUNT $*"
 #SBATCH --time=5
 "#;
 
+fn two_nodes() -> Site {
+    let mut site = Site::host("");
+    for (name, address) in [("a", "127.0.0.2"), ("b", "127.0.0.3")] {
+        site.start_agent(
+            name,
+            &format!("--cpus 2 --device gpu={name}0,{name}1 --address {address}"),
+        );
+    }
+    site
+}
+
 fn submit(site: &Site, flags: &str, script: &str) -> u64 {
     site.write("job.sh", script);
     site.ok(&format!("submit {flags} job.sh")).trim().parse().unwrap()
@@ -123,13 +134,7 @@ fn an_array_has_its_variables_and_files_and_can_wait_for_another_job() {
 
 #[test]
 fn a_script_of_two_nodes_runs_once_and_its_srun_needs_no_host() {
-    let mut site = Site::host("");
-    for (name, address) in [("a", "127.0.0.2"), ("b", "127.0.0.3")] {
-        site.start_agent(
-            name,
-            &format!("--cpus 2 --device gpu={name}0,{name}1 --address {address}"),
-        );
-    }
+    let mut site = two_nodes();
     let script = format!(
         r#"#!/bin/bash
 #SBATCH --nodes=2
@@ -196,13 +201,7 @@ fn all_after_the_scripts_name_is_the_scripts() {
 
 #[test]
 fn steps_take_turns_at_the_jobs_gpus_even_in_a_login_shell() {
-    let mut site = Site::host("");
-    for (name, address) in [("a", "127.0.0.2"), ("b", "127.0.0.3")] {
-        site.start_agent(
-            name,
-            &format!("--cpus 2 --device gpu={name}0,{name}1 --address {address}"),
-        );
-    }
+    let site = two_nodes();
     let script = format!(
         r#"#!/bin/bash -l
 #SBATCH -N2 --ntasks-per-node=2 --gpus-per-task=1
