@@ -32,9 +32,11 @@ fn a_task_that_passes_its_memory_is_killed_and_says_so_even_if_its_script_goes_o
     }
     // The same supervisor runs these, and neither that kill nor that peak counts against them.
     let peak = |script: &str| {
-        site.ended(site.submit("--memory 40M", script))["peak_memory_mib"].as_u64().unwrap()
+        site.ended(site.submit("--memory 140M", script))["peak_memory_mib"].as_u64()
     };
-    assert!((30..40).contains(&peak(&hold(30, "true"))) && peak("true") < 30);
+    assert!(matches!(peak(&hold(120, "true")), Some(120..130)));
+    // Nor does the supervisor's own size. There is a figure only if a sample was taken.
+    assert!(matches!(peak("true"), None | Some(0..3)));
     assert_eq!(site.show(3)["state"], "succeeded");
 }
 
@@ -80,10 +82,10 @@ fn without_cgroups_tasks_run_their_use_is_measured_and_nodes_says_what_is_not_en
             .contains("a: does not enforce cpus, memory, processes: its agent has --no-cgroups")
     );
     let busy = "n=0; while [ $n -lt 100000 ]; do n=$((n + 1)); done";
-    let attempt = site.ended(site.submit("--memory 10M", &hold(60, busy)));
+    let attempt = site.ended(site.submit("--memory 10M", &hold(120, busy)));
     assert_eq!(attempt["state"], "succeeded");
     assert!(
-        attempt["peak_memory_mib"].as_u64() >= Some(60) && attempt["cpu_ms"].as_u64() > Some(10),
+        attempt["peak_memory_mib"].as_u64() >= Some(120) && attempt["cpu_ms"].as_u64() > Some(10),
         "{attempt}"
     );
 }

@@ -3,8 +3,9 @@
 use std::{
     ffi::OsStr,
     io,
-    os::unix::process::{CommandExt, ExitStatusExt},
-    process::{Command, ExitStatus},
+    os::unix::process::ExitStatusExt,
+    process::ExitStatus,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::Duration,
 };
 
@@ -19,13 +20,6 @@ pub(crate) const SWEEP: Duration = Duration::from_millis(20);
 /// This path still works after an upgrade has replaced the program's file.
 pub(crate) const OWN_PROGRAM: &str = "/proc/self/exe";
 
-/// One of this program's hidden commands, with no environment.
-pub(crate) fn own_program(name: &str) -> Command {
-    let mut command = Command::new(OWN_PROGRAM);
-    command.arg0("heddle").arg(name).env_clear().current_dir("/");
-    command
-}
-
 /// A task's `oom_score_adj`, in thousandths of the limit that was reached. When its node runs short,
 /// one that booked no memory goes first. At its own limit, any of it must outweigh its supervisor.
 pub(crate) fn memory_kill_rank(booked_mib: u64) -> i16 {
@@ -38,8 +32,22 @@ pub(crate) struct Reaped {
     pub(crate) pid: i32,
     pub(crate) status: ExitStatus,
     pub(crate) cpu_time: Duration,
-    /// Of the largest one process.
-    pub(crate) peak_mib: u64,
+    /// Of the largest one process, if that was larger than this one.
+    pub(crate) peak_mib: Option<u64>,
+}
+
+/// The kernel starts a child's peak at its parent's, so a figure that is no higher says nothing.
+fn is_above_own_peak(kib: u64) -> bool {
+    /// The kernel's counts of pages are not exact.
+    const SLACK_KIB: u64 = 1_024;
+    // It only rises, so most children need no fresh reading.
+    static OWN_KIB: AtomicU64 = AtomicU64::new(0);
+    let is_above = || kib > OWN_KIB.load(Relaxed) + SLACK_KIB;
+    if is_above() {
+        let own = Process::myself().and_then(|own| own.status()).map(|status| status.vmhwm);
+        OWN_KIB.fetch_max(own.ok().flatten().unwrap_or(0), Relaxed);
+    }
+    is_above()
 }
 
 /// `None` if all children are still running, and an error if there are none.
@@ -52,11 +60,12 @@ pub(crate) fn reap() -> io::Result<Option<Reaped>> {
         return Err(io::Error::last_os_error());
     }
     let time = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1_000);
+    let peak_kib = usage.ru_maxrss as u64;
     Ok((pid > 0).then(|| Reaped {
         pid,
         status: ExitStatus::from_raw(status),
         cpu_time: time(usage.ru_utime) + time(usage.ru_stime),
-        peak_mib: (usage.ru_maxrss as u64).div_ceil(1_024),
+        peak_mib: is_above_own_peak(peak_kib).then(|| peak_kib.div_ceil(1_024)),
     }))
 }
 

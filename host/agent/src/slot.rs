@@ -21,7 +21,7 @@ use tokio_util::codec::{FramedRead, LengthDelimitedCodec};
 use crate::{
     SUPERVISE_COMMAND, cgroup, container,
     folder::{Folder, record_path, slots_in, socket_name},
-    processes::{kill_orphans, own_program},
+    processes::{OWN_PROGRAM, kill_orphans},
     record,
 };
 
@@ -55,7 +55,11 @@ impl Connection {
     pub(crate) async fn spawn(folder: &Folder, slot: u32) -> io::Result<Self> {
         let listener = socket::listen(&slots_in(&folder.root), &socket_name(slot))?;
         let mut connection = Self::open(folder, slot).await?;
-        let child = Command::from(own_program(SUPERVISE_COMMAND))
+        let child = Command::new(OWN_PROGRAM)
+            .arg0("heddle")
+            .env_clear()
+            .current_dir("/")
+            .arg(SUPERVISE_COMMAND)
             .arg(&folder.root)
             .arg(slot.to_string())
             .stdin(OwnedFd::from(listener))

@@ -64,7 +64,7 @@ pub(super) struct Task {
     booked_mib: u64,
     next_sample: Instant,
     cpu_time: Duration,
-    peak_mib: u64,
+    peak_mib: Option<u64>,
     was_killed_for_memory: bool,
 }
 
@@ -149,7 +149,7 @@ impl Task {
             booked_mib: launch.resources.as_ref().map_or(0, |each| each.memory_mib),
             next_sample: Instant::now() + SAMPLE_EVERY,
             cpu_time: Duration::ZERO,
-            peak_mib: 0,
+            peak_mib: None,
             was_killed_for_memory: false,
         })
     }
@@ -268,7 +268,7 @@ impl Task {
         }
         if self.next_sample <= now {
             self.next_sample = now + SAMPLE_EVERY;
-            self.peak_mib = self.peak_mib.max(cgroup.resident_mib().unwrap_or(0));
+            self.peak_mib = self.peak_mib.max(cgroup.resident_mib());
             // What is left of it would hang, or give a wrong result.
             let parent =
                 self.container.as_ref().and_then(|(place, _)| place.cgroup_parent.as_ref());
@@ -311,13 +311,11 @@ impl Task {
         let Some((place, socket)) = &mut self.container else {
             if self.was_killed_for_memory {
                 exit = Some(Exit::OutOfMemory(self.booked_mib));
-                self.peak_mib = self.peak_mib.max(cgroup.high_mark_mib().unwrap_or(0));
                 // A process's own figure counts shared libraries, which its limit does not.
-                self.peak_mib =
-                    self.peak_mib.min(if self.booked_mib > 0 { self.booked_mib } else { u64::MAX });
+                let limit = if self.booked_mib > 0 { self.booked_mib } else { u64::MAX };
+                self.peak_mib = self.peak_mib.max(cgroup.high_mark_mib()).min(Some(limit));
             }
-            let (cpu_ms, peak_memory_mib) =
-                (Some(self.cpu_time.as_millis() as u64), Some(self.peak_mib));
+            let (cpu_ms, peak_memory_mib) = (Some(self.cpu_time.as_millis() as u64), self.peak_mib);
             return Report { exit, cpu_ms, peak_memory_mib, ..Report::default() };
         };
         if exit != Some(Exit::Code(0)) {
