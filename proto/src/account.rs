@@ -13,6 +13,8 @@ use nix::unistd::{Group, Uid, User, getgrouplist};
 use crate::Guest;
 
 const KEPT_FOR: Duration = Duration::from_secs(10);
+/// The bearer of a token need have no account, and may make many calls.
+const ABSENCE_KEPT_FOR: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
 pub struct Account {
@@ -28,7 +30,10 @@ enum Key {
     Name(String),
 }
 
-static FOUND: Mutex<BTreeMap<Key, (Instant, Arc<Account>)>> = Mutex::new(BTreeMap::new());
+/// With the time until which it stands.
+type Answer = (Instant, Option<Arc<Account>>);
+
+static FOUND: Mutex<BTreeMap<Key, Answer>> = Mutex::new(BTreeMap::new());
 
 fn look_up(key: &Key) -> io::Result<Option<Account>> {
     let user = match key {
@@ -51,12 +56,13 @@ fn look_up(key: &Key) -> io::Result<Option<Account>> {
 
 async fn find(key: Key) -> io::Result<Option<Arc<Account>>> {
     let found = || FOUND.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some((_, account)) = found().get(&key).filter(|(at, _)| at.elapsed() < KEPT_FOR) {
-        return Ok(Some(account.clone()));
+    if let Some((_, account)) = found().get(&key).filter(|(until, _)| Instant::now() < *until) {
+        return Ok(account.clone());
     }
     let ask = move || {
         let account = look_up(&key)?.map(Arc::new);
-        found().extend(account.clone().map(|account| (key, (Instant::now(), account))));
+        let kept_for = if account.is_some() { KEPT_FOR } else { ABSENCE_KEPT_FOR };
+        found().insert(key, (Instant::now() + kept_for, account.clone()));
         Ok(account)
     };
     tokio::task::spawn_blocking(ask).await?

@@ -10,7 +10,7 @@ use heddle_proto::{
 };
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose,
+    KeyUsagePurpose, PKCS_ECDSA_P256_SHA256,
 };
 use rustls::{
     ServerConfig,
@@ -42,6 +42,11 @@ fn params() -> CertificateParams {
     params
 }
 
+/// The library's default is P-384, with which a handshake takes many times as long.
+fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)
+}
+
 pub(crate) fn server_config(
     chain: Vec<CertificateDer<'static>>,
     key: PrivateKeyDer<'static>,
@@ -54,7 +59,7 @@ pub(crate) fn server_config(
 impl Authority {
     /// Makes one if the store has none.
     pub(crate) fn of(db: &Db) -> Result<Self, SqlError> {
-        let key = KeyPair::generate().map_err(SqlError::content)?;
+        let key = new_key().map_err(SqlError::content)?;
         let certificate = params().self_signed(&key).map_err(SqlError::content)?;
         let [certificate, key] =
             store::access::authority(db, [certificate.der().to_vec(), key.serialize_der()])?;
@@ -76,7 +81,7 @@ impl Authority {
             own.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
             own.use_authority_key_identifier_extension = true;
             let (key, issuer) =
-                (KeyPair::generate()?, Issuer::new(params(), KeyPair::try_from(&self.key[..])?));
+                (new_key()?, Issuer::new(params(), KeyPair::try_from(&self.key[..])?));
             let chain = vec![own.signed_by(&key, &issuer)?.into()];
             let key = PrivatePkcs8KeyDer::from(key.serialize_der()).into();
             Ok(server_config(chain, key)?)

@@ -1,8 +1,8 @@
 //! The tokens that are in force, by the hashes of their secrets.
 
 use std::{
-    collections::HashMap,
-    sync::{Arc, PoisonError, RwLock, RwLockWriteGuard},
+    collections::{BTreeSet, HashMap},
+    sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard},
 };
 
 use heddle_core::Instant;
@@ -64,31 +64,56 @@ impl From<&Grant> for heddle_proto::Token {
 /// A grant, and the signal that ends the calls made with it.
 pub(crate) type Key = (Arc<Grant>, CancellationToken);
 
+#[derive(Default)]
+struct Keys {
+    all: HashMap<Hash, Key>,
+    by_name: BTreeSet<(String, Hash)>,
+}
+
 /// Only the engine changes it, along with the store.
 #[derive(Clone, Default)]
-pub(crate) struct Keyring(Arc<RwLock<HashMap<Hash, Key>>>);
+pub(crate) struct Keyring(Arc<RwLock<Keys>>);
 
 impl Keyring {
-    fn keys(&self) -> RwLockWriteGuard<'_, HashMap<Hash, Key>> {
+    fn keys(&self) -> RwLockReadGuard<'_, Keys> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn keys_mut(&self) -> RwLockWriteGuard<'_, Keys> {
         self.0.write().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn get(&self, sha256: &Hash) -> Option<Key> {
-        self.0.read().ok()?.get(sha256).cloned()
+        self.keys().all.get(sha256).cloned()
     }
 
     pub(crate) fn select(&self, is_wanted: impl Fn(&Grant) -> bool) -> Vec<Arc<Grant>> {
-        let keys = self.0.read().unwrap_or_else(PoisonError::into_inner);
-        keys.values().map(|(grant, _)| grant).filter(|grant| is_wanted(grant)).cloned().collect()
+        let keys = self.keys();
+        let all = keys.all.values().map(|(grant, _)| grant);
+        all.filter(|grant| is_wanted(grant)).cloned().collect()
+    }
+
+    pub(crate) fn named(&self, name: &str) -> Vec<Arc<Grant>> {
+        let keys = self.keys();
+        let found = keys.by_name.range((name.into(), [0; 32])..=(name.into(), [u8::MAX; 32]));
+        found.filter_map(|(_, sha256)| Some(keys.all.get(sha256)?.0.clone())).collect()
     }
 
     pub(crate) fn add(&self, grant: Grant) {
-        self.keys().entry(grant.sha256).or_insert_with(|| (grant.into(), CancellationToken::new()));
+        let Keys { all, by_name } = &mut *self.keys_mut();
+        all.entry(grant.sha256).or_insert_with(|| {
+            by_name.insert((grant.name.clone(), grant.sha256));
+            (grant.into(), CancellationToken::new())
+        });
     }
 
     /// Call once its deletion is stored, since a refusal stops an agent for good.
     pub(crate) fn remove(&self, sha256: &Hash) {
-        self.keys().remove(sha256).into_iter().for_each(|(_, calls)| calls.cancel());
+        let mut keys = self.keys_mut();
+        if let Some((grant, calls)) = keys.all.remove(sha256) {
+            keys.by_name.remove(&(grant.name.clone(), *sha256));
+            calls.cancel();
+        }
     }
 
     /// Makes it match the store.

@@ -94,9 +94,8 @@ impl Engine {
             return if is_repeat { Ok(()) } else { denied("that secret is in use".into()) };
         }
         // Whoever takes over a name is sent its tasks, with their owners' environments.
-        let holders = self.keyring.select(|grant| {
-            grant.name == name && (grant.kind == kind || (is_relay && grant.kind == Kind::Retired))
-        });
+        let mut holders = self.keyring.named(&name);
+        holders.retain(|grant| grant.kind == kind || (is_relay && grant.kind == Kind::Retired));
         let is_taken =
             !holders.is_empty() || (!is_relay && self.cluster.node_named(&name).is_some());
         if is_taken && invitation.name.is_empty() {
