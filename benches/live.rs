@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use heddle_client::master::MasterLink;
 use heddle_proto::{self as proto, JobState, ListRequest};
 
-use crate::site::{AGENT, HOST, SLOTS, Site, in_runtime, per_second};
+use crate::site::{AGENT, HOST, JOBS_IN_CALL, SLOTS, Site, in_runtime, per_second};
 
 const TASKS: u32 = 10_000;
 const WAITING: u32 = 100_000;
@@ -23,12 +23,17 @@ impl Site {
         Ok(self.client.submit(self.job(&blocker, SLOTS, "none")).await?.id)
     }
 
-    /// Submits jobs that cannot start. Gives the rate.
-    pub(crate) async fn fill_queue(&self, count: u32) -> Result<f64> {
+    /// Submits jobs that cannot start.
+    pub(crate) async fn fill_queue(&self, count: u32) -> Result<()> {
+        self.rate_of_filling(count, JOBS_IN_CALL).await.map(drop)
+    }
+
+    async fn rate_of_filling(&self, count: u32, in_call: u32) -> Result<f64> {
         let blocker = self.block().await?;
         let job = self.job(&["/bin/true"], 1, "none");
         let rate =
-            per_second(count, async { self.submit_many(job, count).await.map(drop) }).await?;
+            per_second(count, async { self.submit_in_calls(job, count, in_call).await.map(drop) })
+                .await?;
         let newest = self.client.list(ListRequest { limit: Some(1), ..Default::default() }).await?;
         ensure!(
             newest
@@ -63,8 +68,8 @@ pub(crate) fn jobs() -> Result<f64> {
     })
 }
 
-pub(crate) fn submissions() -> Result<f64> {
-    on_site(async |site| site.fill_queue(WAITING).await)
+pub(crate) fn submissions(in_call: u32) -> Result<f64> {
+    on_site(async |site| site.rate_of_filling(WAITING, in_call).await)
 }
 
 /// What the host's resident memory grows by, the policy's included.

@@ -21,6 +21,7 @@ pub(crate) const SLOTS: u32 = 8;
 pub(crate) const HOST: usize = 0;
 pub(crate) const AGENT: usize = 1;
 pub(crate) const IN_FLIGHT: u32 = 200;
+pub(crate) const JOBS_IN_CALL: u32 = 50;
 
 pub(crate) struct Site {
     pub(crate) client: Client,
@@ -153,13 +154,29 @@ impl Site {
     }
 
     pub(crate) async fn submit_many(&self, job: JobSpec, count: u32) -> Result<Vec<u64>> {
+        self.submit_in_calls(job, count, JOBS_IN_CALL).await
+    }
+
+    /// However many are in a call, [`IN_FLIGHT`] jobs are on their way at once.
+    pub(crate) async fn submit_in_calls(
+        &self,
+        job: JobSpec,
+        count: u32,
+        each: u32,
+    ) -> Result<Vec<u64>> {
         let mut submitters = JoinSet::new();
-        for _ in 0..IN_FLIGHT {
+        for _ in 0..IN_FLIGHT / each {
             let (client, job) = (self.client.clone(), job.clone());
             submitters.spawn(async move {
                 let mut ids = Vec::new();
                 for _ in 0..count / IN_FLIGHT {
-                    ids.push(client.submit(job.clone()).await?.id);
+                    let answers = match each {
+                        1 => vec![client.submit(job.clone()).await],
+                        _ => client.submit_all(vec![job.clone(); each as usize]).await?,
+                    };
+                    answers
+                        .into_iter()
+                        .try_for_each(|answer| answer.map(|job| ids.push(job.id)))?;
                 }
                 anyhow::Ok(ids)
             });

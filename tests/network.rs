@@ -7,7 +7,7 @@ use std::{
 
 use heddle_client::Client;
 use heddle_proto::{
-    AgentMessage, Empty, Hello, JobIds, NodeSpec, PROTOCOL, Vouch,
+    self as proto, AgentMessage, Empty, Hello, JobIds, NodeSpec, PROTOCOL, Vouch,
     agents_client::AgentsClient,
     route::{Link, Route, VOUCH_HEADER},
 };
@@ -155,6 +155,40 @@ fn only_a_token_for_that_name_takes_a_node_over_and_only_once() {
     site.exits("n", "revoked");
     until(|| site.node()["capacity"]["cpu_millis"] == 7_000 && site.node()["state"] == "ready");
     fails(site.on("thief", &format!("agent --name n --join {named}")), "revoked");
+}
+
+#[test]
+fn jobs_in_one_call_are_taken_or_refused_one_by_one_and_outlive_a_crash() {
+    let (mut site, _) = listening("");
+    let ada = site.token("--user ada");
+    let job = |name: &str, queue: &str| {
+        let command =
+            proto::Command { argv: vec!["true".into()], cwd: "/".into(), ..Default::default() };
+        let stages = vec![proto::Stage { command: Some(command), ..Default::default() }];
+        proto::JobSpec { name: name.into(), queue: queue.into(), stages, ..Default::default() }
+    };
+    block_on(async {
+        let client = Client::connect(Route::Remote(ada.parse().unwrap())).await.unwrap();
+        let mixed = [job("a", ""), job("b", "nowhere"), Default::default(), job("c", "")];
+        let answers = client.submit_all(mixed).await.unwrap();
+        let [Ok(a), Err(b), Err(_), Ok(c)] = &answers[..] else { panic!("{answers:?}") };
+        assert!((a.id, c.id) == (1, 2) && b.to_string().contains("nowhere"), "{answers:?}");
+
+        let too_many = client.submit_all(vec![job("d", ""); 1_001]).await.unwrap_err();
+        assert!(too_many.to_string().contains("jobs in one call"), "{too_many}");
+        let most = client.submit_all(vec![job("d", ""); 1_000]).await.unwrap();
+        assert!(most.into_iter().map(|answer| answer.unwrap().id).eq(3..1_003));
+
+        let keyed = proto::SubmitRequest { job: Some(job("e", "")), key: "once".into() };
+        let twice = proto::SubmitAllRequest { requests: vec![keyed; 2] };
+        let outcomes = client.jobs().submit_all(twice).await.unwrap().into_inner().outcomes;
+        let accepted = outcomes.into_iter().flat_map(|outcome| outcome.accepted);
+        assert!(accepted.map(|job| (job.id, job.existed)).eq([(1_003, false), (1_003, true)]));
+    });
+    site.kill("host");
+    site.start_host();
+    assert_eq!([2, 1_003].map(|id| site.show(id)["name"].clone()), ["c", "e"]);
+    assert_eq!(site.show(1)["user"], "ada");
 }
 
 #[test]

@@ -15,7 +15,8 @@ pub use find::{SITE_FILE, home, route, with_given_hosts};
 pub use heddle_proto as proto;
 use heddle_proto::{
     EventPage, EventsRequest, Job, JobEnd, JobIds, JobSpec, ListRequest, LogChunk, LogsRequest,
-    MAX_MESSAGE_BYTES, Node, NodeFilter, NodeList, SubmitRequest, SubmitResponse,
+    MAX_MESSAGE_BYTES, Node, NodeFilter, NodeList, SubmitAllRequest, SubmitOutcome, SubmitRequest,
+    SubmitResponse,
     access_client::AccessClient,
     events_request::Start,
     jobs_client::JobsClient,
@@ -122,6 +123,12 @@ where
     }
 }
 
+/// The time comes first, so that keys go in at the end of the host's index.
+fn new_key() -> String {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis();
+    format!("{now:012x}{:016x}", rand::random::<u64>())
+}
+
 #[derive(Clone)]
 pub struct Client {
     link: Link,
@@ -208,9 +215,21 @@ impl Client {
 
     /// Makes exactly one job, even if the host restarts in the middle.
     pub async fn submit(&self, job: JobSpec) -> Result<SubmitResponse, Error> {
-        // The time comes first, so that keys go in at the end of the host's index.
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis();
-        self.submit_once(job, format!("{now:012x}{:016x}", rand::random::<u64>())).await
+        self.submit_once(job, new_key()).await
+    }
+
+    /// Like [`Self::submit`] for up to 1,000 jobs, each of which is taken or refused by itself.
+    pub async fn submit_all(
+        &self,
+        jobs: impl IntoIterator<Item = JobSpec>,
+    ) -> Result<Vec<Result<SubmitResponse, Error>>, Error> {
+        let keyed = |job| SubmitRequest { job: Some(job), key: new_key() };
+        let request = SubmitAllRequest { requests: jobs.into_iter().map(keyed).collect() };
+        let answer = patiently(|| async { self.jobs().submit_all(request.clone()).await }).await?;
+        let result = |SubmitOutcome { accepted, code, message }| {
+            accepted.ok_or_else(|| Status::new(code.into(), message).into())
+        };
+        Ok(answer.outcomes.into_iter().map(result).collect())
     }
 
     /// Makes no job if this user has used the key before, and gives the one from then.

@@ -25,7 +25,7 @@ impl Right {
                     "Submit" | "Wait" | "Cancel" | "Update" | "List" | "Show" | "Why" | "Logs",
                 )
                 | ("Jobs", "ListNodes" | "History" | "PutFile" | "Contact")
-                | ("Jobs", "Hold" | "Requeue" | "Retry")
+                | ("Jobs", "SubmitAll" | "Hold" | "Requeue" | "Retry")
                 | ("Tunnels", "Open")
                 | ("Policies", "List" | "Show")
                 | ("Queues", "List" | "Export")

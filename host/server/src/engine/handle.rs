@@ -31,11 +31,12 @@ impl Handle {
     }
 
     /// Runs `change` in a batch, and answers once that batch is on disk. If the caller has gone by
-    /// its turn, it is not run.
-    pub(crate) async fn call<T: Send + 'static>(
-        &self,
-        change: impl FnOnce(&mut Engine) -> Result<T, Error> + Send + 'static,
-    ) -> Result<T, Error> {
+    /// its turn, it is not run. It gets in line at once, so several can be in one batch.
+    pub(crate) fn call<T, F>(&self, change: F) -> impl Future<Output = Result<T, Error>> + use<T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce(&mut Engine) -> Result<T, Error> + Send + 'static,
+    {
         let (reply, answer) = oneshot::channel();
         self.send(move |engine| {
             if reply.is_closed() {
@@ -49,7 +50,7 @@ impl Handle {
                 let _ = reply.send(failure.map_or(result, |cause| Err(cause.clone().into())));
             }));
         });
-        answer.await.map_err(|_| Error::Stopped)?
+        async { answer.await.map_err(|_| Error::Stopped)? }
     }
 
     /// Runs `query` between batches, when the core holds just what is committed.

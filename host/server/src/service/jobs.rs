@@ -3,12 +3,12 @@ use heddle_proto::{
     CancelResponse, ContactRequest, DrainRequest, Empty, Explanation, FilePart, FileState,
     HistoryPage, HistoryRequest, HoldRequest, JobDetail, JobEnd, JobIds, JobPage, ListRequest,
     LogChunk, LogsRequest, MasterContact, NODE_STATES, NodeFilter, NodeList, RetryRequest,
-    ShowRequest, SubmitRequest, SubmitResponse, TaskCount, UpdateRequest, WhyRequest,
-    jobs_server::Jobs,
+    ShowRequest, SubmitAllRequest, SubmitAllResponse, SubmitOutcome, SubmitRequest, SubmitResponse,
+    TaskCount, UpdateRequest, WhyRequest, jobs_server::Jobs,
 };
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::{ReceiverStream, UnboundedReceiverStream};
-use tonic::{Request, Response, Status};
+use tonic::{Code, Request, Response, Status};
 
 use super::{Answer, Call, Services};
 use crate::{
@@ -23,6 +23,7 @@ const PAGE: u64 = 1_000;
 const MOST_ATTEMPTS: u32 = 100_000;
 const NODES_AT_ONCE: usize = 250;
 const MOST_IDS: usize = 100_000;
+const MOST_SUBMISSIONS: usize = 1_000;
 
 /// In order, and each once.
 fn job_ids(mut ids: Vec<u64>) -> Result<Vec<JobId>, Error> {
@@ -77,6 +78,16 @@ pub(super) fn past_pages(since: Instant) -> impl FnMut(&Db) -> Result<Option<His
 }
 
 impl Call {
+    /// The job is in line by the time that this returns.
+    fn submit(
+        &self,
+        request: SubmitRequest,
+    ) -> impl Future<Output = Result<SubmitResponse, Status>> + use<> {
+        let answer = Submission::new(request, self.by.owner.clone())
+            .map(|submission| self.engine.call(move |engine| engine.submit(submission)));
+        async { Ok(answer?.await?) }
+    }
+
     /// Makes the change only if all of the jobs exist, and those that have ended are the caller's too.
     async fn change<T: Send + 'static>(
         self,
@@ -134,8 +145,27 @@ impl Jobs for Services {
 
     async fn submit(&self, request: Request<SubmitRequest>) -> Answer<SubmitResponse> {
         let (call, request) = self.open(request)?;
-        let submission = Submission::new(request, call.by.owner)?;
-        Ok(call.engine.call(move |engine| engine.submit(submission)).await?.into())
+        Ok(call.submit(request).await?.into())
+    }
+
+    async fn submit_all(&self, request: Request<SubmitAllRequest>) -> Answer<SubmitAllResponse> {
+        let (call, SubmitAllRequest { requests }) = self.open(request)?;
+        SpecError::count("jobs in one call", requests.len(), 0, MOST_SUBMISSIONS)
+            .map_err(Error::from)?;
+        let mut outcomes = Vec::with_capacity(requests.len());
+        for answer in Vec::from_iter(requests.into_iter().map(|request| call.submit(request))) {
+            outcomes.push(match answer.await {
+                Ok(accepted) => SubmitOutcome { accepted: Some(accepted), ..Default::default() },
+                // The job may have been stored, so it cannot be called refused.
+                Err(doubt) if doubt.code() == Code::Unavailable => return Err(doubt),
+                Err(refusal) => SubmitOutcome {
+                    accepted: None,
+                    code: refusal.code().into(),
+                    message: refusal.message().into(),
+                },
+            });
+        }
+        Ok(SubmitAllResponse { outcomes }.into())
     }
 
     async fn wait(&self, request: Request<JobIds>) -> Answer<Self::WaitStream> {
