@@ -1,6 +1,10 @@
 //! The core and a sandboxed policy alone, on a large cluster that stays nearly full.
 
-use std::{process::Command, sync::Arc, time::Instant};
+use std::{
+    process::Command,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Result, ensure};
 use heddle_core::{
@@ -12,6 +16,7 @@ use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
 const NODES: usize = 5_000;
 const MEASURED: usize = 100_000;
+const LONGEST: Duration = Duration::from_secs(10);
 const ENDS_PER_ROUND: usize = 16;
 
 fn resources(cpus: u64, gib: u64, gpu_millis: u64) -> Resources {
@@ -163,7 +168,7 @@ fn measure(policy: Source<'_>, load: Load) -> Result<f64> {
     // Until the cluster is full, however little waits at a time.
     while bench.refill().and_then(|()| bench.round())? > 0 {}
     let (began, mut placed) = (Instant::now(), 0);
-    while placed < MEASURED {
+    while placed < MEASURED && began.elapsed() < LONGEST {
         bench.cluster.advance(bench.cluster.now() + 10);
         for _ in 0..ENDS_PER_ROUND {
             let ended =

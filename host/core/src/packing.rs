@@ -76,7 +76,7 @@ impl Free {
     /// The GPU that is open to such tasks, counted again as far as CPUs and memory reach.
     fn usable(&self, each: &Resources) -> f32 {
         let times = |free: i64, need: u64| {
-            if need == 0 { f32::MAX } else { (free as f32 / need as f32).floor() }
+            if need == 0 { f32::MAX } else { (free as f32 / need as f32) as i64 as f32 }
         };
         let by_others =
             times(self.cpu_millis, each.cpu_millis).min(times(self.memory_mib, each.memory_mib));

@@ -1,11 +1,19 @@
 //! Waiting asks in an order of the policy's choosing, with the two ways of serving them.
 
-use std::{cmp::Reverse, collections::BinaryHeap};
+use std::{
+    cmp::Reverse,
+    collections::{BinaryHeap, binary_heap::PeekMut},
+};
 
 use crate::{
     AccountId, AskId, JobId, Millis, ShapeId,
     lanes::{Basis, Entry, Lanes, Lengths, Place, UNLIMITED},
 };
+
+/// Among many shapes, asks are simply tried in order, until one for this many has been refused in a row.
+const SHAPES_PER_TRY: usize = 32;
+/// With fewer shapes than make this many tries, listing them is cheap.
+const FEWEST_TRIES: usize = 8;
 
 /// Why tasks did not start.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -30,8 +38,15 @@ pub struct Backlog<K> {
     lengths: Lengths,
 }
 
-/// An ask's place and length, with its shape and the time that the shape's room is free for.
-type Head<K> = Reverse<((Place<K>, Millis), ShapeId, Millis)>;
+/// An ask that is next of its shape. The earliest is the greatest, to be on top of a heap.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Head<K> {
+    place: Reverse<Place<K>>,
+    length: Millis,
+    shape: ShapeId,
+    /// The time that the shape's room is free for.
+    within: Millis,
+}
 
 impl<K> Default for Backlog<K> {
     fn default() -> Self {
@@ -109,7 +124,8 @@ impl<K: Ord + Copy> Backlog<K> {
         basis: Basis,
     ) -> Option<Head<K>> {
         self.lengths.any_within(shape, within).then_some(())?;
-        Some(Reverse((self.lanes.next(shape, after, within, basis)?, shape, within)))
+        let (place, length) = self.lanes.next(shape, after, within, basis)?;
+        Some(Head { place: Reverse(place), length, shape, within })
     }
 
     /// The first ask that may start in each shape that has room.
@@ -121,26 +137,58 @@ impl<K: Ord + Copy> Backlog<K> {
             .collect()
     }
 
+    /// Tries the ask. Gives the result, and the next of its shape that is worth trying.
+    fn try_head(
+        &mut self,
+        room: &mut impl Room,
+        Head { place: Reverse(place), length, shape, within }: Head<K>,
+        basis: Basis,
+    ) -> (Result<(), Stop>, Option<Head<K>>) {
+        let result = self.start(room, place.1, basis);
+        let within = match result {
+            Ok(()) | Err(Stop::OverLimit) => Some(within),
+            // Only shorter work of this shape can still get past the reservation.
+            Err(Stop::Reserved) => Some(length.saturating_sub(1)),
+            Err(Stop::Other) => None,
+        };
+        (result, within.and_then(|within| self.next(shape, Some(place), within, basis)))
+    }
+
+    /// While a good part of the shapes fit, finding one by trial is far cheaper than listing them.
+    fn fill_by_trial(&mut self, room: &mut impl Room, basis: Basis) {
+        // A reservation has refused the first asks of these ones' shapes.
+        let mut shorter = BinaryHeap::<Head<K>>::new();
+        let (patience, mut refusals, mut last) =
+            (self.lanes.shape_count() / SHAPES_PER_TRY, 0, None);
+        while refusals < patience
+            && patience >= FEWEST_TRIES
+            && let Some((place, shape)) = self.lanes.first_after(last)
+        {
+            let earlier = shorter.peek_mut().filter(|head| head.place.0 < place).map(PeekMut::pop);
+            let Some(head) = earlier.or_else(|| self.next(shape, None, UNLIMITED, basis)) else {
+                return;
+            };
+            last = last.max(Some(head.place.0));
+            let (result, next) = self.try_head(room, head, basis);
+            shorter.extend(next.filter(|_| earlier.is_some() || result == Err(Stop::Reserved)));
+            refusals = if result.is_ok() { 0 } else { refusals + 1 };
+        }
+    }
+
     /// Starts, in order, everything that fits and that this round's reservations allow.
     pub fn fill_gaps(&mut self, room: &mut impl Room, basis: Basis) {
+        self.fill_by_trial(room, basis);
         let mut heads = self.heads(room, basis);
         // Counts refusals since the last start, if there was one since the host was asked.
         let mut refusals = None;
-        while let Some(Reverse(((place, length), shape, mut within))) = heads.pop() {
-            let result = self.start(room, place.1, basis);
+        while let Some(head) = heads.pop() {
+            let (result, next) = self.try_head(room, head, basis);
+            heads.extend(next);
             refusals = if result.is_ok() { Some(0) } else { refusals.map(|count| count + 1) };
             // The room has probably run out, and asking again is cheaper than trying every shape.
             if refusals > Some(4 + heads.len() / 16) {
                 (heads, refusals) = (self.heads(room, basis), None);
-                continue;
             }
-            match result {
-                Ok(()) | Err(Stop::OverLimit) => {}
-                // Only shorter work of this shape can still get past the reservation.
-                Err(Stop::Reserved) => within = length.saturating_sub(1),
-                Err(_) => continue,
-            }
-            heads.extend(self.next(shape, Some(place), within, basis));
         }
     }
 }

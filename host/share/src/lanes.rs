@@ -198,6 +198,17 @@ impl<K: Ord + Copy> Lanes<K> {
         self.firsts.iter().copied()
     }
 
+    /// The one of those that comes next.
+    pub fn first_after(&self, last: Option<Place<K>>) -> Option<(Place<K>, ShapeId)> {
+        let from = last.map_or(Bound::Unbounded, |last| Bound::Excluded((last, ShapeId::MAX)));
+        self.firsts.range((from, Bound::Unbounded)).next().copied()
+    }
+
+    /// Not counting those whose lanes are all parked.
+    pub fn shape_count(&self) -> usize {
+        self.firsts.len()
+    }
+
     /// The first ask of each lane, parked or not.
     pub fn all_heads(&self) -> impl Iterator<Item = Place<K>> {
         let parked = self.parked.iter().filter_map(|&(account, shape)| self.head(shape, account));

@@ -171,6 +171,7 @@ struct Disk {
     succeeded: BTreeSet<(AskId, u32)>,
     /// On request.
     requeued: BTreeSet<AskId>,
+    reserved: BTreeSet<AskId>,
 }
 
 impl Disk {
@@ -397,13 +398,16 @@ fn apply(cluster: &mut Cluster, disk: &mut Disk, known: &Mirror, step: &Step) ->
                 cluster.queue_tree().file().queue.iter().all(|queue| queue.nodes.is_none())
                     && cluster.queue_tree().removed().is_empty();
             let fits = fits_somewhere(cluster, spec);
-            let is_open = cluster
-                .openings()
-                .contains(&Opening { shape: known.asks[&ask].shape, within: None });
+            let (shape, openings) = (known.asks[&ask].shape, cluster.openings());
+            let is_open = openings.contains(&Opening { shape, within: None });
+            let is_listed = openings.iter().any(|opening| opening.shape == shape);
+            // An ask may use the room that is reserved for it, which is no opening.
+            let is_unhindered = !spec.role.is_containers() && !disk.reserved.contains(&ask);
             let result = cluster.place(ask, target, *at_most, None);
             let is_judged = !matches!(result, Err(Refusal::NotAllowed | Refusal::OverLimit));
             if !matches!(target, Target::On { .. }) && is_judged {
                 assert!(!is_open || result.is_ok(), "an opening was refused");
+                assert!(is_listed || result.is_err() || !is_unhindered, "an opening was left out");
                 let is_plain = is_free
                     && !spec.role.is_containers()
                     && !spec.gang
@@ -414,7 +418,11 @@ fn apply(cluster: &mut Cluster, disk: &mut Disk, known: &Mirror, step: &Step) ->
                 );
             }
         }
-        Step::Reserve(ask, patient) => _ = cluster.reserve(pick(ask, waiting())?, *patient),
+        Step::Reserve(ask, patient) => {
+            let ask = pick(ask, waiting())?;
+            disk.reserved.insert(ask);
+            let _ = cluster.reserve(ask, *patient);
+        }
         Step::End(attempt, code) => {
             let attempt = pick(attempt, known.attempts.iter().copied())?;
             let stopped = cluster.attempt(attempt)?.stopping.is_some() && *code == 0;
