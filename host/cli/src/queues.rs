@@ -57,12 +57,7 @@ impl QueuesCommand {
             }
             Some(Action::Export) => {
                 let host = host().await?;
-                let mut answer =
-                    patiently(|| async { host.clone().export(Empty {}).await }).await?;
-                // `apply` takes an empty file for a mistake.
-                if answer.toml.is_empty() {
-                    answer.toml = "[[queue]]\nname = \"default\"\n".into();
-                }
+                let answer = patiently(|| async { host.clone().export(Empty {}).await }).await?;
                 terminal::report(json, &answer, |file| print(file.toml.trim_end()))
             }
             Some(Action::Import { file }) => import(&file, json),

@@ -32,7 +32,11 @@ impl Queues for Services {
 
     async fn export(&self, request: Request<Empty>) -> Answer<QueueFile> {
         let file = self.open(request)?.0.engine.read(|engine| Ok(engine.queue_file())).await?;
-        let toml = queue_toml(&file).map_err(|cause| Error::Invalid(cause.to_string()))?;
+        let mut toml = queue_toml(&file).map_err(|cause| Error::Invalid(cause.to_string()))?;
+        // `apply` takes an empty file for a mistake.
+        if toml.is_empty() {
+            toml = "[[queue]]\nname = \"default\"\n".into();
+        }
         Ok(QueueFile { toml }.into())
     }
 }
