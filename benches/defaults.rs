@@ -3,6 +3,7 @@
 use std::{fs, time::Duration};
 
 use anyhow::{Result, ensure};
+use heddle_proto::{SetPolicyRequest, policy_source::Policy};
 
 use crate::site::{AGENT, Site, in_runtime};
 
@@ -26,13 +27,16 @@ pub(crate) fn check() -> Result<()> {
             "tasks have no cgroups of their own; run as root, or with a delegated cgroup"
         );
 
+        let faulty = Policy::Component(heddle_builtin::FAULTY.into());
+        let settings = [("fault".into(), "loop".into())].into();
+        site.client.policies().set(SetPolicyRequest { settings, ..faulty.into() }).await?;
+        site.run(site.job(&["/bin/true"], 1, "none")).await?;
         let policy = site.client.policies().show(heddle_proto::Empty {}).await?.into_inner();
-        let was_called = policy.calls.get("schedule").is_some_and(|calls| calls.calls > 0);
-        ensure!(was_called && policy.memory_bytes > 0, "no policy has run in the sandbox");
-        println!(
-            "commits are synced, tasks are in cgroups, and {} runs in its sandbox",
-            policy.name
+        ensure!(
+            policy.faults.iter().any(|fault| fault.kind == "cpu-time"),
+            "the sandbox did not stop a policy that loops for ever"
         );
+        println!("commits are synced, tasks are in cgroups, and policies are in a sandbox");
         Ok(())
     })
 }
