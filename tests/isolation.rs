@@ -31,9 +31,8 @@ fn a_task_that_passes_its_memory_is_killed_and_says_so_even_if_its_script_goes_o
         assert_eq!(attempt["exit_code"], 137);
     }
     // The same supervisor runs these, and neither that kill nor that peak counts against them.
-    let peak = |script: &str| {
-        site.ended(site.submit("--memory 140M", script))["peak_memory_mib"].as_u64()
-    };
+    let peak =
+        |script: &str| site.ended(site.submit("--memory 140M", script))["peak_memory_mib"].as_u64();
     assert!(matches!(peak(&hold(120, "true")), Some(120..130)));
     // Nor does the supervisor's own size. There is a figure only if a sample was taken.
     assert!(matches!(peak("true"), None | Some(0..3)));

@@ -54,6 +54,7 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Show Heddle at work on a throwaway cluster
     Demo {

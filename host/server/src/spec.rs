@@ -1,10 +1,13 @@
 //! Turns the protocol's descriptions into the core's, and checks what only the host cares about.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, LazyLock},
+};
 
 use heddle_core::{
-    Constraint, Gpu, JobId, JobSpec, Labels, NodeSpec, Owner, Pacing, RequeueOn, Resources, Role,
-    SpecError, StageSpec, Users, WHOLE_GPU, limits, link_stages,
+    Constraint, Gpu, JobId, JobSpec, Labels, Name, NodeSpec, Owner, Pacing, RequeueOn, Resources,
+    Role, SpecError, StageSpec, Users, WHOLE_GPU, limits, link_stages,
 };
 use heddle_proto::{self as proto, node_spec};
 use prost::Message;
@@ -17,6 +20,9 @@ const COMMAND_BYTES: usize = 1 << 20;
 const INDEX_RANGES: usize = 100_000;
 /// The end of the year 9000.
 const LATEST_TIME: u64 = 221_876_928_000_000;
+
+/// Most stages have this name, so they share one copy.
+static ONLY_STAGE: LazyLock<Name> = LazyLock::new(|| "main".into());
 
 /// A job that has passed the checks which need no knowledge of the cluster.
 pub(crate) struct Submission {
@@ -34,7 +40,7 @@ impl Submission {
         if let [only] = &mut job.stages[..]
             && only.name.is_empty()
         {
-            only.name = if only.master.is_some() { "master" } else { "main" }.into();
+            only.name = if only.master.is_some() { "master" } else { &ONLY_STAGE }.into();
         }
         for master in job.stages.iter_mut().filter(|stage| stage.master.is_some()) {
             master.requeue_on.get_or_insert_default().lost = true;
@@ -259,7 +265,11 @@ pub(crate) fn stage(stage: &proto::Stage) -> StageSpec {
     };
     StageSpec {
         pacing: (pacing != Pacing::default()).then(|| pacing.into()),
-        name: stage.name.as_str().into(),
+        name: if stage.name == **ONLY_STAGE {
+            ONLY_STAGE.clone()
+        } else {
+            stage.name.as_str().into()
+        },
         after: Box::default(),
         tasks: stage.tasks.unwrap_or(1),
         each: stage.resources.as_ref().map(resources).unwrap_or_default(),

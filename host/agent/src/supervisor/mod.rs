@@ -60,6 +60,7 @@ pub fn supervise(root: &Path, slot: u32) -> io::Result<()> {
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     rustix::thread::set_name(c"heddle-slot")?;
     let (signals, wake) = UnixStream::pair()?;
+    signals.set_nonblocking(true)?;
     // All but the first are caught only to do nothing. Unlike ignoring, that is not inherited.
     for signal in [SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGXFSZ] {
         signal_hook::low_level::pipe::register(signal, wake.try_clone()?)?;
@@ -97,13 +98,16 @@ impl Supervisor<'_> {
         let fds = [control, self.signals.as_fd()].into_iter().chain(pipes);
         let mut fds: Vec<_> = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         let timeout = self.task.as_ref().map(Task::time_to_wake);
-        match poll(&mut fds, timeout.and_then(|time| Timespec::try_from(time).ok()).as_ref()) {
-            Ok(_) | Err(rustix::io::Errno::INTR) => {}
+        let timeout = timeout.and_then(|time| Timespec::try_from(time).ok());
+        let was_interrupted = match poll(&mut fds, timeout.as_ref()) {
+            Ok(_) => false,
+            Err(rustix::io::Errno::INTR) => true,
             Err(error) => return Err(error.into()),
-        }
-        let ready: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
+        };
+        let mut ready: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
+        ready[1] |= was_interrupted;
         if ready[1] {
-            let _ = self.signals.read(&mut self.buffer)?;
+            let _ = self.signals.read(&mut self.buffer);
         }
         if let Some(task) = &mut self.task {
             task.copy_output(&ready[2..], &mut self.buffer);

@@ -15,7 +15,7 @@ use super::{
     Store,
     db::{Result, Row, SqlError, params},
     stages::{self, stage_columns},
-    value::Proto,
+    value::{Json, Proto},
 };
 use crate::spec;
 
@@ -82,29 +82,29 @@ fn node_id(cluster: &Cluster, name: &str) -> NodeId {
     cluster.node_named(name).map_or(NodeId(u32::MAX), |node| node.id())
 }
 
-/// It has no stages yet.
+/// It has no stages yet. By position, since a million may be read.
 fn job(row: &Row<'_>, last_owner: &mut Arc<Owner>) -> Result<SavedJob> {
-    let owner = Owner { user: row.at(1)?, groups: row.json("groups")? };
+    let owner = Owner { user: row.at(1)?, groups: row.at::<Json<_>>(2)?.0 };
     if owner != **last_owner {
         *last_owner = owner.into();
     }
-    let [after, after_any, after_failed] = row.json("parents")?;
+    let Json([after, after_any, after_failed]) = row.at(8)?;
     let spec = JobSpec {
         owner: last_owner.clone(),
-        queue: row.get("queue")?,
-        priority: row.get("priority")?,
-        deadline: row.get("deadline")?,
-        hard: row.get("hard")?,
-        labels: spec::labels(&row.json::<BTreeMap<_, _>>("labels")?),
+        queue: row.at(3)?,
+        priority: row.at(4)?,
+        deadline: row.at(5)?,
+        hard: row.at(6)?,
+        labels: spec::labels(&row.at::<Json<BTreeMap<_, _>>>(7)?.0),
         after,
         after_any,
         after_failed,
-        not_before: row.get("not_before")?,
-        is_held: row.get::<Option<String>>("held_by")?.is_some(),
+        not_before: row.at(9)?,
+        is_held: row.at::<Option<String>>(10)?.is_some(),
         stages: Vec::new(),
     };
-    let (id, submitted, verdict) =
-        (JobId(row.at(0)?), row.get("submitted")?, row.optional_json("verdict")?);
+    let (id, submitted) = (JobId(row.at(0)?), row.at(11)?);
+    let verdict = row.at::<Option<Json<_>>>(12)?.map(|json| json.0);
     Ok(SavedJob { id, spec, submitted, verdict, stages: Vec::new(), running: Vec::new() })
 }
 

@@ -57,18 +57,15 @@ pub(crate) fn outcome(verdict: Option<Verdict>) -> (JobState, i32) {
     }
 }
 
-fn end_of(row: &Row<'_>) -> Result<Option<proto::JobEnd>> {
-    if row.get::<Option<u64>>("ended")?.is_none() {
-        return Ok(None);
-    }
-    let (state, exit_code) = outcome(row.optional_json("verdict")?);
-    let (id, reason) = (row.get("id")?, row.get("reason")?);
-    Ok(Some(proto::JobEnd { id, state: state.into(), exit_code, reason }))
-}
-
 /// `None` while the job has not ended.
 pub(crate) fn job_end(db: &Db, id: JobId) -> Result<Option<proto::JobEnd>, Error> {
-    job_row(db, id, end_of)
+    let end = |row: &Row<'_>| {
+        let (ended, verdict): (Option<u64>, Option<Json<_>>) = (row.at(0)?, row.at(1)?);
+        let ((state, exit_code), reason) = (outcome(verdict.map(|json| json.0)), row.at(2)?);
+        Ok(ended.map(|_| proto::JobEnd { id: id.0, state: state.into(), exit_code, reason }))
+    };
+    let sql = "SELECT ended, verdict, reason FROM jobs WHERE id = ?";
+    db.one(sql, params![id.0.min(LAST_ID)], end)?.ok_or(Error::UnknownJob(id))
 }
 
 fn counts(total: u64, [running, succeeded, failed, cancelled]: [u64; 4]) -> TaskCounts {
