@@ -21,6 +21,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     std::fs::write(out.join("descriptors"), prost::Message::encode_to_vec(&descriptors))?;
     let paths = |names: &'static str| names.split(' ').map(|name| format!(".heddle.v1.{name}"));
     let mut builder = tonic_prost_build::configure()
+        .codec_path("crate::codec::Codec")
         .btree_map(".")
         .bytes(".")
         .field_attribute(".heddle.v1.JobDetail.job", "#[serde(flatten)]")
@@ -35,5 +36,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             builder = builder.field_attribute(path, attribute);
         }
     }
-    Ok(builder.compile_fds(descriptors)?)
+    let mut config = tonic_prost_build::Config::new();
+    config.enable_type_names();
+    Ok(builder.compile_fds_with_config(descriptors, config)?)
 }

@@ -176,6 +176,9 @@ fn jobs_in_one_call_are_taken_or_refused_one_by_one_and_outlive_a_crash() {
 
         let too_many = client.submit_all(vec![job("d", ""); 1_001]).await.unwrap_err();
         assert!(too_many.to_string().contains("jobs in one call"), "{too_many}");
+        let empty = proto::SubmitAllRequest { requests: vec![Default::default(); 1_000_001] };
+        let bulky = client.jobs().submit_all(empty).await.unwrap_err();
+        assert_eq!(bulky.message(), "the request has more than 1000000 parts");
         let most = client.submit_all(vec![job("d", ""); 1_000]).await.unwrap();
         assert!(most.into_iter().map(|answer| answer.unwrap().id).eq(3..1_003));
 

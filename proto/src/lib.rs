@@ -2,6 +2,7 @@
 
 pub mod account;
 pub mod client_token;
+mod codec;
 pub mod folder;
 mod indices;
 mod json;
@@ -42,6 +43,8 @@ pub const NODE_STATES: [&str; 6] =
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors"));
 /// The largest request that a client may send, policies aside.
 pub const MAX_REQUEST_BYTES: usize = 32 << 20;
+/// The most messages that any request may have within it.
+pub const MAX_REQUEST_PARTS: usize = 1_000_000;
 /// The largest frame in a tunnel, and the most data that Heddle puts in one.
 pub const MAX_FRAME_BYTES: usize = 2 << 20;
 pub const FRAME_DATA_BYTES: usize = 64 << 10;

@@ -12,7 +12,7 @@ pub(crate) use authority::{Authority, Tls, server_config};
 use heddle_core::Owner;
 pub(crate) use keyring::{Grant, Keyring, Kind};
 pub use quota::RequestLimits;
-pub(crate) use quota::{OpenCall, Quotas, Usage};
+pub(crate) use quota::{OpenCall, Quotas};
 pub(crate) use rules::{Right, check};
 pub(crate) use sessions::{Pass, Proof, Sessions};
 

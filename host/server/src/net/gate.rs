@@ -128,7 +128,7 @@ impl Gate {
         let call = call.map(Arc::new);
         request.extensions_mut().insert(caller);
         if let Some(call) = call.clone() {
-            request.extensions_mut().insert(call.usage.clone());
+            request.extensions_mut().insert(call.clone());
             if !is_tunnel {
                 request = request.map(|body| Body::new(Metered { body, call }));
             }

@@ -1,3 +1,5 @@
+use std::sync::Arc;
+
 use heddle_core::{Instant, JobId, SpecError, limits};
 use heddle_proto::{
     CancelResponse, ContactRequest, DrainRequest, Empty, Explanation, FilePart, FileState,
@@ -13,7 +15,7 @@ use tonic::{Code, Request, Response, Status};
 use super::{Answer, Call, Services};
 use crate::{
     Error,
-    access::Person,
+    access::{OpenCall, Person},
     engine::Engine,
     spec::Submission,
     store::{Db, Readers, listing::Listing, read},
@@ -24,6 +26,8 @@ const MOST_ATTEMPTS: u32 = 100_000;
 const NODES_AT_ONCE: usize = 250;
 const MOST_IDS: usize = 100_000;
 const MOST_SUBMISSIONS: usize = 1_000;
+/// What a job takes while it waits for the engine, however few bytes it came in.
+const BYTES_IN_LINE: usize = 1_024;
 
 /// In order, and each once.
 fn job_ids(mut ids: Vec<u64>) -> Result<Vec<JobId>, Error> {
@@ -149,9 +153,11 @@ impl Jobs for Services {
     }
 
     async fn submit_all(&self, request: Request<SubmitAllRequest>) -> Answer<SubmitAllResponse> {
+        let count = request.get_ref().requests.len();
+        SpecError::count("jobs in one call", count, 0, MOST_SUBMISSIONS).map_err(Error::from)?;
+        let meter = request.extensions().get::<Arc<OpenCall>>();
+        meter.map(|call| call.receive(count * BYTES_IN_LINE)).transpose()?;
         let (call, SubmitAllRequest { requests }) = self.open(request)?;
-        SpecError::count("jobs in one call", requests.len(), 0, MOST_SUBMISSIONS)
-            .map_err(Error::from)?;
         let mut outcomes = Vec::with_capacity(requests.len());
         for answer in Vec::from_iter(requests.into_iter().map(|request| call.submit(request))) {
             outcomes.push(match answer.await {

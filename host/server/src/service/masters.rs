@@ -8,7 +8,7 @@ use heddle_proto::{
 use tonic::Request;
 
 use super::{Answer, Services, machine};
-use crate::{Error, access::Usage, engine::Engine};
+use crate::{Error, access::OpenCall, engine::Engine};
 
 impl Services {
     /// Runs `change` for the application whose master is calling, in its owner's lane.
@@ -17,9 +17,9 @@ impl Services {
         request: Request<M>,
         change: impl FnOnce(&mut Engine, JobId, M) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let caller = machine(&request).zip(request.extensions().get::<Arc<Usage>>());
-        let (grant, usage) = caller.ok_or(Error::NotAMaster)?;
-        let (engine, message) = (self.engine.within(usage.lane), request.into_inner());
+        let caller = machine(&request).zip(request.extensions().get::<Arc<OpenCall>>());
+        let (grant, open) = caller.ok_or(Error::NotAMaster)?;
+        let (engine, message) = (self.engine.within(open.usage.lane), request.into_inner());
         let call = move |engine: &mut Engine| {
             let job = engine.hear_master(&grant.sha256)?;
             change(engine, job, message)

@@ -25,7 +25,7 @@ use tonic::{Request, Response, Status, service::Routes};
 
 use crate::{
     Error,
-    access::{Caller, Grant, Person, Usage},
+    access::{Caller, Grant, OpenCall, Person},
     engine::Handle,
     store::{Readers, Sieve},
     swap::Swapper,
@@ -84,13 +84,13 @@ impl Services {
 
     fn open<T>(&self, request: Request<T>) -> Result<(Call, T), Error> {
         let (_, mut notes, message) = request.into_parts();
-        let (Some(Caller::Person(by)), Some(usage)) =
-            (notes.remove(), notes.remove::<Arc<Usage>>())
+        let (Some(Caller::Person(by)), Some(call)) =
+            (notes.remove(), notes.remove::<Arc<OpenCall>>())
         else {
             return Err(Error::Denied("this call is for users".into()));
         };
         let (engine, readers) =
-            (self.engine.within(usage.lane), self.readers.within(usage.reads.clone()));
+            (self.engine.within(call.usage.lane), self.readers.within(call.usage.reads.clone()));
         Ok((Call { by, engine, readers }, message))
     }
 
