@@ -179,6 +179,10 @@ try:
     client.cancel(99)
 except heddle.HeddleError as error:
     print(error)
+from heddle.v1.job_pb2 import Command, JobSpec, Stage
+good = JobSpec(stages=[Stage(command=Command(argv=[b"true"], cwd=b"/"))])
+first, refused, last = client.submit_all([good, JobSpec(), good])
+assert (first, last) == (job + 1, job + 2) and "stages" in str(refused)
 "#;
 
 #[test]

@@ -5,7 +5,7 @@ import math
 import os
 import time
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from .link import HeddleError, Link
@@ -20,6 +20,10 @@ def _is_passed_on(name: str) -> bool:
     """A task must not inherit credentials, or a view of this machine's GPUs."""
     own = {f"HEDDLE_{end}" for end in ("TOKEN", "HOST", "JOIN", "STORE", "MASTER", "FILES")}
     return not (name in own or name.endswith(("_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")))
+
+
+def _keyed(job: jobs.JobSpec) -> calls.SubmitRequest:
+    return calls.SubmitRequest(job=job, key=f"{time.time_ns() // 10**6:012x}{os.urandom(8).hex()}")
 
 
 def _home() -> Path:
@@ -82,9 +86,16 @@ class Client:
 
     def submit_spec(self, job: jobs.JobSpec) -> int:
         """Makes exactly one job, even if the host restarts in the middle."""
-        key = f"{time.time_ns() // 10**6:012x}{os.urandom(8).hex()}"
-        request = calls.SubmitRequest(job=job, key=key)
-        return self.link.call("Jobs/Submit", request, calls.SubmitResponse).id
+        return self.link.call("Jobs/Submit", _keyed(job), calls.SubmitResponse).id
+
+    def submit_all(self, specs: Iterable[jobs.JobSpec]) -> list[int | HeddleError]:
+        """Like `submit_spec` for up to 1,000 jobs. Gives each one's id, or why it was refused."""
+        request = calls.SubmitAllRequest(requests=map(_keyed, specs))
+        answer = self.link.call("Jobs/SubmitAll", request, calls.SubmitAllResponse)
+        return [
+            each.accepted.id if each.HasField("accepted") else HeddleError(each.message)
+            for each in answer.outcomes
+        ]
 
     def upload(self, path: Path) -> jobs.StagedFile:
         with path.open("rb") as file:
