@@ -38,6 +38,7 @@ async fn report_jobs(client: &Client, ids: &[u64], json: bool) -> Result<()> {
 
 #[derive(Args)]
 pub(crate) struct Jobs {
+    /// The jobs, unless flags select them
     #[arg(value_name = "ID", conflicts_with_all = ["Selection", "all_users"])]
     ids: Vec<u64>,
     /// Select among everybody's jobs [default: your own, unless --user is given]

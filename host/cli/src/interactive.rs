@@ -114,7 +114,7 @@ pub(crate) async fn attend(client: &Client, job: u64, is_terminal: bool) -> Resu
     }
 }
 
-/// One running task.
+// One running task. A doc comment would replace its commands' help.
 #[derive(Args)]
 pub(crate) struct Target {
     id: u64,

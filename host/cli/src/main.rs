@@ -181,8 +181,10 @@ async fn dispatch(Cli { json, command }: Cli) -> Result<ExitCode> {
             let mut script = Vec::new();
             let all = Cli::command();
             let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
-            let mut root =
-                clap::Command::new("heddle").args(all.get_arguments().cloned()).subcommands(shown);
+            let mut root = clap::Command::new("heddle")
+                .version(heddle_proto::VERSION)
+                .args(all.get_arguments().cloned())
+                .subcommands(shown);
             clap_complete::generate(shell, &mut root, "heddle", &mut script);
             terminal::print(String::from_utf8_lossy(&script))
         }
@@ -292,4 +294,18 @@ fn finish(work: impl Future<Output = Result<ExitCode>>, logs_json: bool) -> Exit
         }
         ExitCode::from(if error.is::<job_options::MissingProgram>() { 127 } else { 1 })
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_commands_own_help_begins_as_the_list_describes_it() {
+        let (listed, mut built) = (Cli::command(), Cli::command());
+        built.build();
+        for (listed, built) in listed.get_subcommands().zip(built.get_subcommands()) {
+            assert_eq!(listed.get_about(), built.get_about(), "{}", listed.get_name());
+        }
+    }
 }

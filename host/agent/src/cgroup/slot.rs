@@ -173,10 +173,8 @@ impl Cgroup {
     /// What its processes hold now, without cached files.
     pub(crate) fn resident_mib(&self) -> Option<u64> {
         let stat = self.read_memory("memory.stat", "memory.stat")?;
-        Some(
-            (field(&stat, if self.tree.is_v2 { "anon" } else { "rss" })? + field(&stat, "shmem")?)
-                >> 20,
-        )
+        let own = field(&stat, if self.tree.is_v2 { "anon" } else { "rss" })?;
+        Some((own + field(&stat, "shmem")?).div_ceil(1 << 20))
     }
 
     /// The most that has ever been charged to it, up to the task's limit.
