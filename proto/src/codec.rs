@@ -36,22 +36,22 @@ fn next_field<'a>(rest: &mut &'a [u8]) -> Option<(u32, Option<&'a [u8]>)> {
     }
 }
 
-/// It stops at anything garbled, as decoding will.
-fn has_too_many_parts(request: MessageDescriptor, bytes: &[u8]) -> bool {
+/// `None` if it is garbled. Decoding would find that out only after it had built a part that overruns its parent.
+fn has_too_many_parts(request: MessageDescriptor, bytes: &[u8]) -> Option<bool> {
     let (mut open, mut parts) = (vec![(request, bytes)], 0);
     while let Some((kind, rest)) = open.last_mut().filter(|_| parts <= MAX_REQUEST_PARTS) {
         if rest.is_empty() {
             open.pop();
             continue;
         }
-        let Some((number, inner)) = next_field(rest) else { break };
+        let (number, inner) = next_field(rest)?;
         let field = kind.get_field(number).map(|field| field.kind());
         if let (Some(Kind::Message(part)), Some(inner)) = (field, inner) {
             open.push((part, inner));
             parts += 1;
         }
     }
-    parts > MAX_REQUEST_PARTS
+    Some(parts > MAX_REQUEST_PARTS)
 }
 
 pub(crate) struct Codec<T, U>(PhantomData<(T, U)>);
@@ -87,6 +87,7 @@ impl<U: Name + Default> tonic::codec::Decoder for Decoder<U> {
         if message.remaining() > 2 * MAX_REQUEST_PARTS
             && let Some(request) = request_named(&U::full_name())
             && has_too_many_parts(request, message.chunk())
+                .ok_or_else(|| Status::invalid_argument("the request is garbled"))?
         {
             let cause = format!("the request has more than {MAX_REQUEST_PARTS} parts");
             return Err(Status::invalid_argument(cause));
@@ -98,12 +99,13 @@ impl<U: Name + Default> tonic::codec::Decoder for Decoder<U> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{JobSpec, SubmitRequest};
+    use crate::{JobSpec, SubmitAllRequest, SubmitRequest};
 
     #[test]
     fn parts_are_counted_at_any_depth_and_data_that_looks_like_them_is_not() {
         let check = |bytes: &[u8]| {
-            request_named("heddle.v1.SubmitRequest").map(|kind| has_too_many_parts(kind, bytes))
+            request_named("heddle.v1.SubmitRequest")
+                .and_then(|kind| has_too_many_parts(kind, bytes))
         };
         let stage = JobSpec { stages: vec![Default::default()], ..Default::default() };
         let stages = |count| stage.encode_to_vec().repeat(count);
@@ -116,6 +118,12 @@ mod tests {
         assert_eq!(check(&request(stages(MAX_REQUEST_PARTS))), Some(true));
         let job = JobSpec { environment: stages(MAX_REQUEST_PARTS).into(), ..Default::default() };
         let data = SubmitRequest { job: Some(job), ..Default::default() }.encode_to_vec();
-        assert_eq!([check(&data), check(&data[..100])], [Some(false); 2]);
+        assert_eq!([check(&data), check(&data[..100])], [Some(false), None]);
+
+        // Its one request claims three bytes, and the job in that claims more.
+        let overrun = [&[0x0a, 3][..], &request(stages(1_000))].concat();
+        assert!(SubmitAllRequest::decode(&overrun[..]).is_err());
+        let kind = request_named("heddle.v1.SubmitAllRequest");
+        assert_eq!(kind.map(|kind| has_too_many_parts(kind, &overrun)), Some(None));
     }
 }
